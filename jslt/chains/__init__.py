@@ -1,0 +1,1 @@
+"""The scan loop that every sampler runs in, and measurements at a chain's position."""

@@ -1,0 +1,82 @@
+"""Occasional measurements at a chain's position, from first derivatives alone.
+
+Curvature comes from differences of gradients a thermal distance apart. Unlike the Hessian, those
+see the kinks of a ReLU and the walls around a singular point.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jslt.data import batches, trees
+from jslt.data.trees import PyTree, Scalar
+from jslt.posteriors.builders import Posterior
+from jslt.posteriors.gradients import accumulate, potential_gradient
+from jslt.samplers.heat import heat
+from jslt.samplers.protocol import Sampler
+
+GAUGE_GRADIENTS = 3
+
+
+class Gauges(NamedTuple):
+    curvature: jax.Array  # the top eigenvalue of ∇²U
+    noise: jax.Array  # E‖∇U − ∇U on one batch‖²
+    virial: jax.Array  # (w − ŵ)·∇U, whose mean at equilibrium is the dimension
+    spread: jax.Array  # ‖w − ŵ‖²
+    heat: jax.Array
+    possible_heat: jax.Array
+
+
+def read_gauges(
+    key: jax.Array,
+    sampler: Sampler,
+    posterior: Posterior,
+    state: Any,
+    mode: PyTree,
+    stiffest: PyTree,
+    reach: Scalar,
+    batch_size: int,
+) -> tuple[Gauges, PyTree]:
+    """Read the gauges, and improve `stiffest` by a power iteration over the distance `reach`."""
+    position = state.position
+    rows, other_rows = (batches.random_rows(key, posterior.data, batch_size, i) for i in (0, 1))
+    gradient = potential_gradient(posterior, position, rows)
+    difference = trees.add(gradient, -1.0, potential_gradient(posterior, position, other_rows))
+    noise = trees.dot(difference, difference) / 2
+
+    offset = trees.add(position, -1.0, mode)
+    prior_slope = jax.grad(posterior.prior.log_prob)
+    pull = trees.add(prior_slope(mode), -1.0, prior_slope(position))
+    per_pass = batches.batches_per_pass(posterior.data, batch_size)
+    known, possible = heat(sampler, state, gradient, pull, noise, per_pass)
+    virial = trees.dot(offset, gradient) - trees.dot(offset, difference) / 2
+    spread = trees.dot(offset, offset)
+    # Finishing with one gradient before starting the next saves a copy of the parameters.
+    noise, virial, stiffest = jax.lax.optimization_barrier((noise, virial, stiffest))
+
+    nudged = trees.add(position, reach / optax.tree.norm(stiffest), stiffest)
+    change = trees.add(potential_gradient(posterior, nudged, rows), -1.0, gradient)
+    curvature = optax.tree.norm(change) / reach
+    stiffest = optax.tree.where(jnp.isfinite(curvature) & (curvature > 0), change, stiffest)
+    return Gauges(curvature, noise, virial, spread, jnp.asarray(known), jnp.asarray(possible)), stiffest
+
+
+def energy_hessian(
+    key: jax.Array,
+    posterior: Posterior,
+    position: jax.Array,
+    reach: float,
+    batch_size: int,
+    count: int | jax.Array,
+) -> jax.Array:
+    """∇²(nβL) at a flat position, from two gradients a column on the same `count` batches."""
+
+    def gradient(nudge: jax.Array) -> jax.Array:
+        zero = jnp.zeros_like(position)
+        return accumulate(posterior, position + nudge, zero, posterior.nbeta, key, batch_size, count)[1]
+
+    nudges = reach * jnp.eye(len(position), dtype=position.dtype)
+    ahead, behind = jnp.split(jax.lax.map(gradient, jnp.concatenate([nudges, -nudges])), 2)
+    return (ahead - behind) / (2 * reach)

@@ -1,0 +1,91 @@
+"""Run chains of any sampler and record observables along them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jslt.data import checks, trees
+from jslt.data.trees import PyTree
+from jslt.posteriors.builders import Posterior
+from jslt.samplers.protocol import Info, Sampler
+
+
+class Chains(NamedTuple):
+    """The end and the record of a run. Leaves of `info` and `observed` are (chains, draws, …)."""
+
+    state: Any
+    info: Info
+    observed: PyTree
+
+
+def run_chains(
+    key: jax.Array,
+    sampler: Sampler,
+    posterior: Posterior,
+    position: PyTree,
+    *,
+    draws: int,
+    chains: int = 4,
+    steps_per_draw: int = 1,
+    observe: Callable[[PyTree], PyTree] | None = None,
+) -> Chains:
+    """Run `chains` chains side by side from `position`, recording `observe(position)` at each draw.
+
+    A draw's loss and observables belong to the same position, and the first draw is the
+    sampler's starting point, so burn-in is the caller's to drop. Nothing else is kept along
+    the way. The call is pure: under `jit`, the keyword arguments are static.
+    """
+    draws, chains = checks.count("draws", draws), checks.count("chains", chains)
+    steps_per_draw = checks.count("steps_per_draw", steps_per_draw)
+    position = trees.widen(position)
+
+    def record(state: Any) -> PyTree:
+        return None if observe is None else observe(state.position)
+
+    def run(key: jax.Array) -> Chains:
+        init_key, key = jax.random.split(key)
+        state = sampler.init(init_key, position, posterior)
+        return advance(key, sampler, posterior, state, record, draws, steps_per_draw)
+
+    return for_each_chain(run, jax.random.split(checks.prng_key(key), chains))
+
+
+def advance(
+    key: jax.Array,
+    sampler: Sampler,
+    posterior: Posterior,
+    state: Any,
+    record: Callable[[Any], PyTree],
+    draws: int,
+    steps_per_draw: int = 1,
+) -> Chains:
+    """The scan loop: move one chain on from `state`."""
+
+    def step(state: Any, key: jax.Array) -> tuple[Any, Info]:
+        return sampler.step(key, state, posterior)
+
+    def draw(state: Any, key: jax.Array) -> tuple[Any, tuple[Info, PyTree]]:
+        observed = record(state)
+        if steps_per_draw == 1:
+            state, info = step(state, key)
+        else:
+            state, infos = jax.lax.scan(step, state, jax.random.split(key, steps_per_draw))
+            info = Info(
+                infos.loss[0],
+                infos.loss_variance[0],
+                infos.gradients.sum(),
+                infos.acceptance.mean(),
+            )
+        return state, (info, observed)
+
+    state, (info, observed) = jax.lax.scan(draw, state, jax.random.split(key, draws))
+    return Chains(state, info, observed)
+
+
+def for_each_chain(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
+    """`vmap`, except that a lone chain keeps plain matrix products, which are faster."""
+    if len(jax.tree.leaves(stacked)[0]) > 1:
+        return jax.vmap(function)(*stacked)
+    result = function(*jax.tree.map(lambda leaf: leaf[0], stacked))
+    return jax.tree.map(lambda leaf: leaf[None], result)

@@ -1,0 +1,1 @@
+"""Trees, random bits, batches and the checks on what users pass in."""

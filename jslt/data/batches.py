@@ -1,0 +1,44 @@
+"""Which rows of the data a gradient sees."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jslt.data import bits
+from jslt.data.trees import PyTree
+
+
+def row_count(data: PyTree) -> int:
+    """The length of the data's leading axis. A potential, with no data, counts as one row."""
+    return 1 if data is None else jax.tree.leaves(data)[0].shape[0]
+
+
+def rows_per_batch(data: PyTree, batch_size: int | None) -> int:
+    return min(batch_size or row_count(data), row_count(data))
+
+
+def batches_per_pass(data: PyTree, batch_size: int | None) -> int:
+    return math.ceil(row_count(data) / rows_per_batch(data, batch_size))
+
+
+def take(data: PyTree, rows: jax.Array | None) -> PyTree:
+    """The given rows of every leaf; `None` stands for all of them."""
+    if rows is None:
+        return data
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[rows].get(mode="clip"), data)
+
+
+def random_rows(
+    key: jax.Array, data: PyTree, batch_size: int | None, index: int | jax.Array = 0
+) -> jax.Array | None:
+    """The key's `index`-th batch, drawn with replacement so that row order cannot matter."""
+    if batch_size is None or batch_size >= row_count(data):
+        return None
+    drawn = bits.words(key, bits.ROWS, index * batch_size, batch_size)
+    return (drawn % row_count(data)).astype(jnp.int32)
+
+
+def ordered_rows(batch_size: int, index: int | jax.Array) -> jax.Array:
+    """The `index`-th batch of a pass. The last one may run past the end, where `take` clips."""
+    return (index * batch_size + jnp.arange(batch_size)).astype(jnp.int32)

@@ -1,0 +1,101 @@
+"""Refuse bad settings and data, naming the cause."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jslt.data.trees import PyTree
+
+
+def positive(name: str, value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, str | bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number, not {value!r}.")
+    return number
+
+
+def count(name: str, value: Any) -> int:
+    number = positive(name, value)
+    if not number.is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    return int(number)
+
+
+def prng_key(key: Any) -> jax.Array:
+    """A typed key from either style of key."""
+    dtype = getattr(key, "dtype", None)
+    if dtype == np.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and key.ndim == 0:
+        return key
+    raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+
+
+def same_length(data: PyTree) -> None:
+    """Every leaf has the same, non-empty, leading axis. This reads shapes only, so it traces."""
+    shapes = {path: np.shape(leaf) for path, leaf in _named_leaves(data).items()}
+    if not shapes:
+        raise ValueError("data is empty. For a loss with no data, pass data=None.")
+    for path, shape in shapes.items():
+        if not shape:
+            raise ValueError(
+                f"{path} is not an array with one row per example. Convert lists with np.asarray."
+            )
+    lengths = set(map(operator.itemgetter(0), shapes.values()))
+    if len(lengths) > 1:
+        listed = ", ".join(f"{path} has {shape[0]} rows" for path, shape in shapes.items())
+        raise ValueError(f"The leaves of data have different lengths: {listed}.")
+    if lengths == {0}:
+        raise ValueError("data is empty: its leaves have no rows.")
+
+
+def clean_data(data: PyTree, dtype: jnp.dtype) -> PyTree:
+    """The data as finite device arrays, with floating-point leaves in the weights' type."""
+    same_length(data)
+    leaves = [_clean_leaf(path, leaf, dtype) for path, leaf in _named_leaves(data).items()]
+    return jax.tree.structure(data).unflatten(leaves)
+
+
+def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype) -> jax.Array:
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    values = np.asarray(leaf)
+    if values.dtype.kind in "OSUMm":
+        raise ValueError(f"{path} holds {values.dtype} values, not numbers.")
+    floating = jnp.issubdtype(values.dtype, jnp.floating)
+    with np.errstate(over="ignore"):
+        array = jnp.asarray(
+            leaf if isinstance(leaf, jax.Array) else values, dtype if floating else None
+        )
+    bad = ~np.isfinite(np.asarray(array)) if floating else np.asarray(array) != values
+    if bad.any():
+        where = np.unravel_index(bad.argmax(), bad.shape)
+        overflow = f", which {array.dtype} cannot hold" if np.isfinite(values[where]) else ""
+        raise ValueError(f"{path} has {spell(values[where])} in row {where[0]}{overflow}.")
+    return array
+
+
+def first_not_finite(leaves: dict[str, jax.Array]) -> str | None:
+    """Name the first leaf with a NaN or an infinity, as in "params['w'] has NaN"."""
+    for path, leaf in leaves.items():
+        values = np.asarray(leaf)
+        bad = values[~np.isfinite(values)]
+        if bad.size:
+            return f"{path} has {spell(bad[0])}"
+    return None
+
+
+def spell(value: Any) -> str:
+    return "NaN" if np.isnan(value) else str(value)
+
+
+def _named_leaves(data: PyTree) -> dict[str, Any]:
+    flat = jax.tree.leaves_with_path(data)
+    return {f"data{jax.tree_util.keystr(path)}": leaf for path, leaf in flat}

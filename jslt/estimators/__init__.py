@@ -1,0 +1,1 @@
+"""Arrays in, estimates and a verdict out."""

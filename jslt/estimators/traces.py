@@ -1,0 +1,27 @@
+"""The record of a run."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Window(NamedTuple):
+    """A stretch of a run, or all of it. Every array is (chains, readings), evenly spaced."""
+
+    energy: np.ndarray  # nβ(L − L(ŵ)) at each draw, heat included
+    energy_noise: np.ndarray  # the variance that minibatches add to each energy
+    virial: np.ndarray  # (w − ŵ)·∇U, whose mean at equilibrium is the dimension
+    heat: np.ndarray  # what the sampler's step and gradient noise add to the energy
+    possible_heat: np.ndarray  # a bound on any heat beyond that
+    distance: np.ndarray  # ‖w − ŵ‖
+
+
+def join(windows: list[Window]) -> Window:
+    return Window(*(np.concatenate(parts, axis=1, dtype=float) for parts in zip(*windows, strict=True)))
+
+
+def between(series: np.ndarray, start: float, stop: float = 1.0) -> np.ndarray:
+    """The readings between two fractions of the run; at least one."""
+    length = series.shape[1]
+    first = min(int(start * length), length - 1)
+    return series[:, first : max(int(stop * length), first + 1)]

@@ -1,0 +1,1 @@
+"""The front door for the local learning coefficient."""

@@ -1,0 +1,1 @@
+"""Pure log densities and their minibatch gradients."""

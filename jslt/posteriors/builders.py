@@ -1,0 +1,78 @@
+"""The posterior, and the three ways to build one."""
+
+import math
+
+import jax
+from jax.tree_util import Partial
+
+from jslt.data import batches, checks, trees
+from jslt.data.losses import LossFn, per_example
+from jslt.data.trees import PyTree, Scalar, pytree_dataclass
+from jslt.posteriors.priors import Prior, localizing_prior
+
+
+@pytree_dataclass
+class Posterior:
+    """The log density  log prior(w) − nβ L(w),  up to its normalising constant.
+
+    Call it with parameters for the exact value, or with parameters and a batch for an unbiased
+    estimate. It is a pytree: pass it to `jit` or `vmap` as an argument, and new data, centres
+    and temperatures reuse the compiled code.
+    """
+
+    loss_fn: Partial
+    prior: Prior
+    data: PyTree
+    nbeta: Scalar
+    baseline: jax.Array | None = None
+    """Per-example losses to subtract, so that the same rows cancel each other's noise."""
+
+    def __call__(self, params: PyTree, batch: PyTree = None) -> jax.Array:
+        losses = self.losses(params) if batch is None else per_example(self.loss_fn, params, batch)
+        return self.prior.log_prob(params) - self.nbeta * losses.mean()
+
+    def losses(self, params: PyTree, rows: jax.Array | None = None) -> jax.Array:
+        """The losses of the given rows (all by default), less their baseline."""
+        losses = per_example(self.loss_fn, params, batches.take(self.data, rows))
+        return losses if self.baseline is None else losses - batches.take(self.baseline, rows)
+
+
+def log_posterior(loss_fn: LossFn, prior: Prior, data: PyTree) -> Posterior:
+    """log prior(w) − n L(w), where L is the mean of `loss_fn` over the n rows of `data`."""
+    return tempered_posterior(loss_fn, prior, data, 1.0)
+
+
+def tempered_posterior(loss_fn: LossFn, prior: Prior, data: PyTree, beta: Scalar) -> Posterior:
+    """log prior(w) − nβ L(w). β tempers the likelihood alone. With no data, n is 1."""
+    return _build(loss_fn, prior, data, _rows(data) * beta)
+
+
+def local_posterior(
+    loss_fn: LossFn,
+    center: PyTree,
+    data: PyTree = None,
+    *,
+    nbeta: Scalar | None = None,
+    localization: Scalar,
+) -> Posterior:
+    """−nβ L(w) − (γ/2)‖w − center‖², where γ is `localization` and nβ defaults to n / log n."""
+    rows = _rows(data)
+    if nbeta is None:
+        if data is None:
+            raise ValueError("nbeta is required when data is None: there is no n to take it from.")
+        if rows == 1:
+            raise ValueError("data has one row, so the default nbeta, n / log n, is infinite.")
+        nbeta = rows / math.log(rows)
+    return _build(loss_fn, localizing_prior(center, localization), data, nbeta)
+
+
+def _rows(data: PyTree) -> int:
+    if data is not None:
+        checks.same_length(data)
+    return batches.row_count(data)
+
+
+def _build(loss_fn: LossFn, prior: Prior, data: PyTree, nbeta: Scalar) -> Posterior:
+    if not isinstance(prior, Prior):
+        raise TypeError(f"prior must be a jslt.Prior, not {type(prior).__name__}.")
+    return Posterior(trees.as_pytree(loss_fn), prior, data, nbeta)

@@ -1,0 +1,1 @@
+"""Markov kernels behind one protocol. No other package calls a blackjax kernel."""

@@ -1,0 +1,55 @@
+"""Kinetic Langevin dynamics on minibatches."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jslt.data import batches, bits, trees
+from jslt.data.trees import PyTree, Scalar, pytree_dataclass, static
+from jslt.posteriors.builders import Posterior
+from jslt.posteriors.gradients import accumulate
+from jslt.samplers.protocol import Info, keep_in_support, minibatch_info
+
+
+class KineticState(NamedTuple):
+    position: PyTree
+    momentum: PyTree
+
+
+@pytree_dataclass
+class KineticLangevin:
+    """BAOAB with the momentum kept between steps and ±1 noise.
+
+    On a quadratic it has no step-size bias, and is stable while `step_size` is below
+    2 / √(top curvature). A step averages `batches` gradients, or makes an exact pass over the
+    data if they would cover it.
+    """
+
+    step_size: Scalar
+    friction: Scalar
+    batch_size: int | None = static(None)
+    batches: int | jax.Array = 1
+
+    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> KineticState:
+        return KineticState(position, bits.signs(key, position))
+
+    def step(
+        self, key: jax.Array, state: KineticState, posterior: Posterior
+    ) -> tuple[KineticState, Info]:
+        position, momentum = state
+        h, damping = self.step_size, self.step_size * self.friction
+        reading, kicked = accumulate(
+            posterior, position, momentum, -h * posterior.nbeta, key, self.batch_size, self.batches
+        )
+        kicked = trees.add(kicked, h, jax.grad(posterior.prior.log_prob)(position))
+        momentum = trees.add(
+            trees.scale(jnp.exp(-damping), kicked),
+            jnp.sqrt(-jnp.expm1(-2 * damping)),
+            bits.signs(key, position),
+        )
+        moved = KineticState(trees.add(position, h / 2, trees.add(kicked, 1.0, momentum)), momentum)
+        gradients = jnp.minimum(
+            self.batches, batches.batches_per_pass(posterior.data, self.batch_size)
+        )
+        return keep_in_support(posterior, state, moved), minibatch_info(reading, gradients)

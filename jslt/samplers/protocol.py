@@ -1,0 +1,56 @@
+"""What every sampler provides."""
+
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jslt.data import batches, trees
+from jslt.data.trees import PyTree
+from jslt.posteriors.builders import Posterior
+from jslt.posteriors.gradients import Reading
+
+
+class Info(NamedTuple):
+    """What one step reports. The loss is that of the position the step started from."""
+
+    loss: jax.Array
+    loss_variance: jax.Array  # from the choice of rows; zero on the full data
+    gradients: jax.Array  # gradients taken, each over one batch
+    acceptance: jax.Array  # one for samplers with no Metropolis test
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    """A Markov kernel. It must be a pytree, and its state must have a `position`."""
+
+    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> Any: ...
+
+    def step(self, key: jax.Array, state: Any, posterior: Posterior) -> tuple[Any, Info]: ...
+
+
+def batch_rows(sampler: Sampler, posterior: Posterior) -> int:
+    """The rows in each of the sampler's gradients."""
+    return batches.rows_per_batch(posterior.data, getattr(sampler, "batch_size", None))
+
+
+def minibatch_info(reading: Reading, gradients: int | jax.Array = 1) -> Info:
+    return Info(*reading, jnp.asarray(gradients), jnp.ones_like(reading.loss))
+
+
+def full_batch_info(
+    state: Any, posterior: Posterior, gradients: int | jax.Array, acceptance: float | jax.Array
+) -> Info:
+    """Read the loss off a blackjax state, which already holds the log density."""
+    loss = (posterior.prior.log_prob(state.position) - state.logdensity) / posterior.nbeta
+    return Info(loss, jnp.zeros_like(loss), jnp.asarray(gradients), jnp.asarray(acceptance))
+
+
+def keep_in_support(posterior: Posterior, old: Any, new: Any) -> Any:
+    """Refuse a move out of the prior's support: stay, and bounce if there is momentum."""
+    if not posterior.prior.bounded:
+        return new
+    if hasattr(old, "momentum"):
+        old = old._replace(momentum=trees.scale(-1.0, old.momentum))
+    return optax.tree.where(jnp.isneginf(posterior.prior.log_prob(new.position)), old, new)

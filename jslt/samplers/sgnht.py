@@ -1,0 +1,38 @@
+"""The stochastic gradient Nosé–Hoover thermostat."""
+
+import jax
+import jax.numpy as jnp
+from blackjax.sgmcmc import sgnht
+from blackjax.sgmcmc.diffusions import sgnht as sgnht_diffusion
+from blackjax.sgmcmc.sgnht import SGNHTState
+
+from jslt.data import batches, trees
+from jslt.data.trees import PyTree, Scalar, pytree_dataclass, static
+from jslt.posteriors.builders import Posterior
+from jslt.posteriors.gradients import loss_gradient, with_prior
+from jslt.samplers.protocol import Info, keep_in_support, minibatch_info
+
+
+@pytree_dataclass
+class SGNHT:
+    """blackjax's SGNHT: friction starts at `friction` and adapts to absorb gradient noise."""
+
+    step_size: Scalar
+    batch_size: int | None = static(None)
+    friction: Scalar = 1.0
+
+    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> SGNHTState:
+        return sgnht.init(position, key, jnp.asarray(self.friction, trees.dtype(position)))
+
+    def step(
+        self, key: jax.Array, state: SGNHTState, posterior: Posterior
+    ) -> tuple[SGNHTState, Info]:
+        rows = batches.random_rows(key, posterior.data, self.batch_size)
+        reading, gradient = loss_gradient(posterior, state.position, rows)
+        ascent = trees.scale(-1.0, with_prior(posterior, state.position, gradient))
+        step_size, friction = (jnp.asarray(x, state.xi.dtype) for x in (self.step_size, self.friction))
+        _, momentum, xi = sgnht_diffusion(friction)(key, *state, ascent, step_size)
+        # blackjax moves with the old momentum. That is explicit Euler, which pumps energy into
+        # stiff directions; moving with the new momentum is symplectic.
+        moved = SGNHTState(trees.add(state.position, step_size, momentum), momentum, xi)
+        return keep_in_support(posterior, state, moved), minibatch_info(reading)

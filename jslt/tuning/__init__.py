@@ -1,0 +1,1 @@
+"""Host loops over compiled windows that find the mode and steer the samplers."""

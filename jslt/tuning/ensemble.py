@@ -1,0 +1,81 @@
+"""Run the chains a window at a time, on every core or accelerator lane."""
+
+import itertools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jslt.chains.run import for_each_chain
+from jslt.data.trees import PyTree
+
+Groups = list[PyTree]  # for each group, a tree whose leaves have a leading axis over its chains
+
+
+class Ensemble:
+    """Chains in equal groups. A group is one `vmap`, and groups run in threads.
+
+    XLA runs small CPU programs on one core, so threads are what fills the others. The grouping
+    and every chain's keys are the same for any number of cores.
+    """
+
+    def __init__(self, key: jax.Array, chains: int, group_size: int, threaded: bool) -> None:
+        self.key, self.chains = key, chains
+        self.ids = list(np.arange(chains, dtype=np.uint32).reshape(-1, group_size))
+        self.ticks = itertools.count()
+        self.pool = ThreadPoolExecutor(min(len(self.ids), os.cpu_count() or 1)) if threaded else None
+        self.compiled: set[Callable[..., Any]] = set()
+
+    def map(self, program: "ChainProgram", shared: tuple[Any, ...], *groups: Groups, **static: Any) -> Groups:
+        """Run a `chain_program` on every chain, each time with new keys."""
+        tick, x64 = np.uint32(next(self.ticks)), jax.config.jax_enable_x64
+
+        def run(ids: np.ndarray, *own: PyTree) -> PyTree:
+            with jax.enable_x64(x64):  # the caller's setting may be local to its thread
+                result = program(self.key, tick, ids, shared, own, tuple(static.items()))
+                return jax.block_until_ready(result)
+
+        jobs = list(zip(self.ids, *groups, strict=True))
+        if self.pool is None or program not in self.compiled:  # one thread compiles for all
+            self.compiled.add(program)
+            return [run(*job) for job in jobs]
+        return list(self.pool.map(lambda job: run(*job), jobs))
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self.pool.shutdown(cancel_futures=True)
+
+
+ChainProgram = Callable[..., PyTree]
+
+
+def chain_program(donate: bool = False) -> Callable[[Callable[..., PyTree]], ChainProgram]:
+    """Compile `function(key, *shared, *own, **static)`, written for one chain, for a group.
+
+    With `donate`, the chains' own arguments are used up.
+    """
+
+    def decorate(function: Callable[..., PyTree]) -> ChainProgram:
+        def program(key: jax.Array, tick: jax.Array, ids: jax.Array, shared: Any, own: Any, static: Any) -> PyTree:
+            def one_chain(chain: jax.Array, *own: PyTree) -> PyTree:
+                chain_key = jax.random.fold_in(jax.random.fold_in(key, tick), chain)
+                return function(chain_key, *shared, *own, **dict(static))
+
+            return for_each_chain(one_chain, ids, *own)
+
+        program.__name__ = function.__name__
+        return jax.jit(program, static_argnames="static", donate_argnames=("own",) if donate else ())
+
+    return decorate
+
+
+def gather(groups: Groups) -> PyTree:
+    """The groups' results on the host, joined along the chain axis."""
+    return jax.tree.map(lambda *parts: np.concatenate([np.asarray(p) for p in parts]), *groups)
+
+
+def unzip(groups: Groups) -> tuple[Groups, ...]:
+    return tuple(list(part) for part in zip(*groups, strict=True))

@@ -1,0 +1,75 @@
+"""The default for small problems: many Metropolis-adjusted HMC chains, with no bias at all."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jslt.chains.probes import Gauges
+from jslt.chains.run import Chains, advance
+from jslt.data import trees
+from jslt.estimators.traces import Window
+from jslt.posteriors.builders import Posterior
+from jslt.samplers.full_batch import HMC
+from jslt.tuning.ensemble import Ensemble, chain_program, gather, unzip
+from jslt.tuning.frames import WhitenedFrame
+from jslt.tuning.runs import WINDOW
+from jslt.tuning.steered import SteeredRun
+
+ACCEPTANCE = 0.85
+LONGEST_TRAJECTORY = 512
+
+
+class ExactRun(SteeredRun):
+    """The step follows the acceptance rate, and trajectories span the widest coordinate."""
+
+    frame: WhitenedFrame
+    sampler: HMC
+
+    def __init__(self, frame: WhitenedFrame, ensemble: Ensemble, max_steps: int) -> None:
+        super().__init__(frame, ensemble, HMC(0.5, 4, warmup=0), max_steps)
+        self.variances = np.ones(self.target.dimension)
+
+    def restart(self, positions: list[jax.Array]) -> None:
+        super().restart(positions)
+        self.target.gradients += self.ensemble.chains
+
+    def next_window(self) -> Window | None:
+        affordable = int((self.steps_left - 1) // WINDOW)
+        if affordable < 1:
+            return None
+        length = math.ceil(3 * math.sqrt(self.variances.max()) / self.sampler.step_size)
+        length = min(max(length, 2), LONGEST_TRAJECTORY, affordable, max(self.max_steps // (16 * WINDOW), 2))
+        self.sampler = dataclasses.replace(self.sampler, integration_steps=length)
+        shared = (self.sampler, self.frame.posterior)
+        self.states, info, virial = unzip(self.ensemble.map(_move, shared, self.states))
+        info, positions = gather(info), gather(self.positions())
+        self.spend(info.gradients)
+        self.windows += 1
+
+        none = np.zeros(len(positions))
+        gauges = Gauges(none, none, gather(virial), none, none, none)
+        window = self.window(info, gauges, self.frame.distances(positions))
+        self._steer(float(np.nan_to_num(info.acceptance).mean()), positions)
+        return window
+
+    def _steer(self, acceptance: float, positions: np.ndarray) -> None:
+        # The gain falls, so that the chains end up with a fixed kernel.
+        gain = min(1.0, 8 / self.windows)
+        # At small steps, the share of refusals grows as the step's square.
+        change = math.sqrt((1 - ACCEPTANCE) / max(1 - acceptance, 0.04))
+        change *= max(min(1.0, 2 * acceptance), 0.1)
+        self.sampler = dataclasses.replace(self.sampler, step_size=self.sampler.step_size * change**gain)
+        if self.whiten():
+            positions, gain = gather(self.positions()), 1.0
+        self.variances += gain * ((positions**2).mean(axis=0) - self.variances)
+
+
+@chain_program(donate=True)
+def _move(key: jax.Array, sampler: HMC, posterior: Posterior, state: Any) -> Chains:
+    def virial(state: Any) -> jax.Array:
+        return -trees.dot(state.position, state.inner.logdensity_grad)
+
+    return advance(key, sampler, posterior, state, virial, WINDOW)

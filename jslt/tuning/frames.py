@@ -1,0 +1,108 @@
+"""The coordinates that chains move in: the weights themselves, or whitened ones."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jslt.data import trees
+from jslt.data.parameters import Weights
+from jslt.data.trees import PyTree
+from jslt.posteriors.builders import Posterior
+from jslt.posteriors.coordinates import Coordinates
+from jslt.tuning.target import Target
+
+DENSE_LIMIT = 512  # the most weights that get a dense preconditioner
+MOST_GROWTH = 10.0  # of an axis in one update, so that chains can show where its flatness ends
+
+
+class Frame:
+    """The weights as they are."""
+
+    name = "none"
+
+    def __init__(self, target: Target, thermal_width: float) -> None:
+        self.target, self.thermal_width = target, thermal_width
+        self.origin: PyTree = target.center  # where chains start: the mode, once it is found
+
+    @property
+    def posterior(self) -> Posterior:
+        return self.target.posterior
+
+    @property
+    def width(self) -> float:
+        """The thermal width in these coordinates."""
+        return self.thermal_width
+
+    @property
+    def least_curvature(self) -> float:
+        """The prior's, in these coordinates."""
+        return self.target.localization
+
+    def weights(self, position: PyTree) -> Weights:
+        return position
+
+    def move_origin(self, position: PyTree) -> None:
+        self.origin = position
+        self.target.rebase(position)
+
+
+class WhitenedFrame(Frame):
+    """Coordinates in which the Hessian, averaged over the chains, is near the identity."""
+
+    name = "dense"
+
+    def __init__(self, target: Target, thermal_width: float) -> None:
+        super().__init__(target, thermal_width)
+        self.anchor = target.center
+        self.axes = thermal_width * np.eye(target.dimension)
+        self.origin = np.zeros(target.dimension, trees.dtype(target.center))
+        self.settled = False
+        self._upload()
+
+    @property
+    def posterior(self) -> Posterior:
+        return self.coordinates.pull_back(self.target.posterior)
+
+    @property
+    def width(self) -> float:
+        return 1.0
+
+    @property
+    def least_curvature(self) -> float:
+        return self.target.localization * np.linalg.norm(self.axes, -2) ** 2
+
+    def weights(self, position: PyTree) -> Weights:
+        return _to_weights(self.coordinates, position)
+
+    def move_origin(self, position: PyTree) -> None:
+        self.anchor = self.weights(position)
+        self.target.rebase(self.anchor)
+        self._upload()
+
+    def distances(self, positions: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(positions @ self.axes.T, axis=-1)
+
+    def whiten(self, energy_hessian: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Adopt a Hessian measured in the present coordinates, and convert the positions."""
+        if not np.isfinite(energy_hessian).all():
+            return positions
+        values, vectors = np.linalg.eigh((energy_hessian + energy_hessian.T).astype(float) / 2)
+        prior = self.target.localization * self.axes.T @ self.axes
+        values, vectors = np.linalg.eigh(vectors * np.abs(values) @ vectors.T + prior)
+        self.settled = bool(values[0] > 0.5 and values[-1] < 2)
+        stretch = np.maximum(values, MOST_GROWTH**-2) ** -0.5
+        self.axes = self.axes @ vectors * stretch
+        self._upload()
+        return (positions @ vectors / stretch).astype(positions.dtype)
+
+    def _upload(self) -> None:
+        axes = jax.device_put(self.axes.astype(self.origin.dtype))
+        self.coordinates = Coordinates(self.anchor, axes)
+
+
+@jax.jit
+def _to_weights(coordinates: Coordinates, position: jax.Array) -> Weights:
+    return coordinates(position)

@@ -1,0 +1,122 @@
+"""The default for large problems: kinetic Langevin, steered by curvature and by heat."""
+
+import dataclasses
+import math, os
+
+import numpy as np
+
+from jslt.chains.probes import GAUGE_GRADIENTS, Gauges
+from jslt.estimators.traces import Window
+from jslt.samplers.kinetic import KineticLangevin
+from jslt.tuning.ensemble import Ensemble, chain_program, gather
+from jslt.tuning.frames import Frame, WhitenedFrame
+from jslt.tuning.runs import WINDOW
+from jslt.tuning.steered import SteeredRun, _copy
+
+STEP = float(os.environ.get("STEP", 1.0))  # times 1 / √(top curvature); the integrator is stable below 2
+DAMPING = (0.02, 0.5)  # the range of step size × friction
+PREFERRED_BATCHES = 4  # spreads the cost of a step's noise and momentum over several gradients
+RETRIES = 8
+
+
+class LangevinRun(SteeredRun):
+    """Before each window it sets the step, the friction and the batches that a step averages.
+
+    The step is as long as the curvature allows. Friction and batches hold the heat from gradient
+    noise at `heat_share` of the energy.
+    """
+
+    sampler: KineticLangevin
+
+    def __init__(self, frame: Frame, ensemble: Ensemble, max_steps: int, heat_share: float) -> None:
+        sampler = KineticLangevin(frame.width / 4, 1 / frame.width, frame.target.batch_size)
+        super().__init__(frame, ensemble, sampler, max_steps)
+        self.heat_share = float(os.environ.get("HEAT", heat_share))
+        self.longest_step = math.inf
+        self.curvature = self.noise = self.spread = 0.0
+        self.energy = 0.0
+
+    def start(self) -> None:
+        super().start()
+        self._calibrate()
+        self.longest_step = 0.5 / math.sqrt(self.curvature)
+
+    def next_window(self) -> Window | None:
+        for _ in range(RETRIES):
+            affordable = int((self.steps_left - GAUGE_GRADIENTS) // WINDOW)
+            if affordable < 1:
+                return None
+            self._steer(min(affordable, max(self.max_steps // (24 * WINDOW), 1)))
+            before = self.ensemble.map(_copy_position, (), self.states)
+            info, gauges = self.move(), self.read_gauges()
+            window = self.window(info, gauges, self._distances(gauges))
+            if os.environ.get("DEBUG") and (self.windows < 20 or self.windows & (self.windows - 1) == 0 or self._blew_up(window, gauges)):
+                s = self.sampler
+                print(self.windows, f"h {s.step_size:.3g} damp {s.step_size*s.friction:.3g} k {s.batches} E {window.energy.mean():.4g} heat {window.heat.mean():.3g} curv {gauges.curvature} vir {gauges.virial.mean()/self.target.dimension:.2f} r {window.distance.mean():.3g}", self._blew_up(window, gauges))
+            if not self._blew_up(window, gauges):
+                break
+            self.restart(before)
+            self.longest_step = self.sampler.step_size / 3
+        else:
+            return window._replace(energy=np.where(np.isfinite(window.energy), window.energy, np.nan))
+
+        self.windows += 1
+        self._learn(window, gauges)
+        if self.whiten():
+            self._calibrate()
+        return window
+
+    def _calibrate(self) -> None:
+        """Start the power iteration afresh, in new coordinates."""
+        for _ in range(int(np.clip(self.max_steps // 100, 1, 6))):
+            gauges = self.read_gauges()
+        self.curvature = max(float(gauges.curvature.max()), self.frame.least_curvature)
+        self.noise, self.spread = float(gauges.noise.mean()), float(gauges.spread.mean())
+
+    def _distances(self, gauges: Gauges) -> np.ndarray:
+        if isinstance(self.frame, WhitenedFrame):
+            return self.frame.distances(gather(self.positions()))
+        return np.sqrt(gauges.spread)
+
+    def _blew_up(self, window: Window, gauges: Gauges) -> bool:
+        if not (np.isfinite(window.energy).all() and np.isfinite(gauges).all()):
+            return True
+        unstable = self.sampler.step_size**2 * gauges.curvature.max() > 16
+        return bool(unstable or window.heat.mean() > 10 * max(self.energy, self.target.dimension))
+
+    def _learn(self, window: Window, gauges: Gauges) -> None:
+        gain = max(4 / (self.windows + 3), 0.02)
+        curvature, noise = float(gauges.curvature.max()), float(gauges.noise.mean())
+        # Quick to follow a rise in curvature, slow to trust a fall.
+        self.curvature *= (max(curvature, self.frame.least_curvature) / self.curvature) ** (
+            max(gain, 0.25) if curvature > self.curvature else gain
+        )
+        self.noise += gain * (noise - self.noise)
+        self.spread += gain * (float(gauges.spread.mean()) - self.spread)
+        self.energy += gain * (float(window.energy.mean() - window.heat.mean()) - self.energy)
+        self.longest_step = min(self.longest_step, self.sampler.step_size * 2) * (1 + gain)
+
+    def _steer(self, most_batches: int) -> None:
+        step = min(STEP / math.sqrt(self.curvature), self.longest_step)
+        # Without noise, the best friction is the frequency of the chains' widest swings.
+        frequency = math.sqrt(self.target.dimension / self.spread) if self.spread else math.inf
+        damping = float(np.clip(step * frequency, *DAMPING))
+
+        # The heat is within its share when  batches × tanh(damping / 2) ≥ demand.
+        demand = step**2 * self.noise / (8 * self.heat_share * max(self.energy, 0.5))
+        per_pass, most_batches = self.target.per_pass, min(most_batches, 4 * int(self.sampler.batches))
+        if per_pass <= min(most_batches, max(demand / math.tanh(damping / 2), PREFERRED_BATCHES)):
+            batches = per_pass
+        else:
+            strongest = math.tanh(DAMPING[1] / 2)
+            batches = min(max(math.ceil(demand / strongest), PREFERRED_BATCHES), most_batches)
+            if demand > batches * strongest:
+                step *= math.sqrt(batches * strongest / demand)
+            damping = max(damping, 2 * math.atanh(min(demand / batches, strongest)))
+        self.sampler = dataclasses.replace(self.sampler, step_size=step, friction=damping / step, batches=batches)
+
+
+@chain_program()
+def _copy_position(key, state):
+    import jax, jax.numpy as jnp
+    return jax.tree.map(jnp.copy, state.position)

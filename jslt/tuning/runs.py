@@ -1,0 +1,123 @@
+"""What every run of chains shares, and the run of a sampler that the user set by hand."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jslt.chains.probes import GAUGE_GRADIENTS, Gauges, read_gauges
+from jslt.chains.run import advance
+from jslt.data import bits
+from jslt.data.trees import PyTree
+from jslt.estimators.traces import Window
+from jslt.posteriors.builders import Posterior
+from jslt.samplers.protocol import Info, Sampler, batch_rows
+from jslt.tuning.ensemble import Ensemble, Groups, chain_program, gather, unzip
+from jslt.tuning.frames import Frame
+
+WINDOW = 32  # draws between two looks from the host
+
+
+class Run:
+    """Chains of one sampler, unchanged from start to end. Subclasses steer theirs."""
+
+    def __init__(self, frame: Frame, ensemble: Ensemble, sampler: Sampler, max_steps: int) -> None:
+        self.frame, self.target, self.ensemble = frame, frame.target, ensemble
+        self.sampler, self.max_steps = sampler, max_steps
+        self.states: Groups = []
+        self.stiffest: Groups = []
+        self.reach = frame.width
+        self.window_cost = float(WINDOW + GAUGE_GRADIENTS)
+
+    @property
+    def steps(self) -> float:
+        """Gradients so far, for each chain."""
+        return self.target.gradients / self.ensemble.chains
+
+    @property
+    def steps_left(self) -> float:
+        return self.max_steps - self.steps
+
+    def start(self) -> None:
+        shared = (self.sampler, self.frame.posterior, self.frame.origin)
+        self.states, warmup = unzip(self.ensemble.map(_start, shared))
+        self.spend(gather(warmup))
+
+    def next_window(self) -> Window | None:
+        """Move every chain on, or return None when that would cost more steps than are left."""
+        if self.window_cost > self.steps_left:
+            return None
+        before = self.steps
+        info = self.move()
+        gauges = self.read_gauges()
+        self.window_cost = self.steps - before
+        return self.window(info, gauges, np.sqrt(gauges.spread))
+
+    def move(self) -> Info:
+        shared = (self.sampler, self.frame.posterior)
+        self.states, info = unzip(self.ensemble.map(_move, shared, self.states))
+        self.spend(gather(info).gradients)
+        return gather(info)
+
+    def read_gauges(self) -> Gauges:
+        if not self.stiffest:
+            self.stiffest = self.ensemble.map(_random_direction, (self.frame.origin,))
+        shared = (self.sampler, self.frame.posterior, self.frame.origin, self.reach)
+        gauges, self.stiffest, self.states = unzip(
+            self.ensemble.map(_gauge, shared, self.states, self.stiffest, batch_size=self.target.batch_size)
+        )
+        self.target.gradients += GAUGE_GRADIENTS * self.ensemble.chains
+        read: Gauges = gather(gauges)
+        if 0 < (top := float(read.curvature.max())) < math.inf:
+            self.reach = math.sqrt(self.reach / math.sqrt(top))  # halfway, lest it oscillate
+        return read
+
+    def spend(self, gradients: np.ndarray) -> None:
+        """Count the sampler's gradients. One over all the data counts as a pass of batches."""
+        whole = batch_rows(self.sampler, self.target.posterior) > self.target.batch_size
+        self.target.gradients += int(gradients.sum()) * (self.target.per_pass if whole else 1)
+
+    def window(self, info: Info, gauges: Gauges, distance: np.ndarray) -> Window:
+        nbeta = self.target.nbeta
+        with np.errstate(over="ignore"):
+            return Window(
+                energy=nbeta * info.loss,
+                energy_noise=nbeta**2 * info.loss_variance,
+                virial=gauges.virial.reshape(len(distance), -1),
+                heat=gauges.heat[:, None],
+                possible_heat=gauges.possible_heat[:, None],
+                distance=distance[:, None],
+            )
+
+
+@chain_program()
+def _start(key: jax.Array, sampler: Sampler, posterior: Posterior, position: PyTree) -> tuple[Any, jax.Array]:
+    state = sampler.init(key, position, posterior)
+    return state, jnp.asarray(getattr(state, "warmup_gradients", 0))
+
+
+@chain_program(donate=True)
+def _move(key: jax.Array, sampler: Sampler, posterior: Posterior, state: Any) -> tuple[Any, Info]:
+    state, info, _ = advance(key, sampler, posterior, state, lambda _: None, WINDOW)
+    return state, info
+
+
+@chain_program()
+def _random_direction(key: jax.Array, like: PyTree) -> PyTree:
+    return bits.signs(key, like)
+
+
+@chain_program(donate=True)
+def _gauge(
+    key: jax.Array,
+    sampler: Sampler,
+    posterior: Posterior,
+    mode: PyTree,
+    reach: float,
+    state: Any,
+    stiffest: PyTree,
+    batch_size: int,
+) -> tuple[Gauges, PyTree, Any]:
+    return *read_gauges(key, sampler, posterior, state, mode, stiffest, reach, batch_size), state
