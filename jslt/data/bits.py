@@ -5,14 +5,16 @@ weight costs more than half of one. So JAX's generator makes the keys, and a key
 of a counter stretches each key into many words.
 """
 
+import functools
 import math
+import operator
 
 import jax
 import jax.numpy as jnp
 
 from jslt.data.trees import PyTree
 
-NOISE, ROWS = 0, 1  # independent streams from one key
+ROWS, SIGNS, SIZES = 0, 1, (2, 3)  # independent streams from one key
 
 
 def words(key: jax.Array, stream: int, start: int | jax.Array, count: int) -> jax.Array:
@@ -29,17 +31,35 @@ def _avalanche(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def signs(key: jax.Array, like: PyTree, stream: int = NOISE) -> PyTree:
-    """Independent ±1 for every element of a tree, 32 to a word."""
+def signs(key: jax.Array, like: PyTree) -> PyTree:
+    """Independent ±1 for every element of a tree."""
+    return jax.tree.map(
+        lambda leaf, negative: jnp.where(negative, -1, 1).astype(leaf.dtype),
+        like,
+        _flags(key, like, SIGNS),
+    )
+
+
+def near_normal(key: jax.Array, like: PyTree) -> PyTree:
+    """Independent noise from three bits an element, with a normal's first five moments."""
+    small, large = math.sqrt(1 - math.sqrt(6) / 3), math.sqrt(1 + math.sqrt(6))
+    return jax.tree.map(
+        lambda sign, is_large: sign * jnp.where(is_large, large, small).astype(sign.dtype),
+        signs(key, like),
+        _flags(key, like, *SIZES),
+    )
+
+
+def _flags(key: jax.Array, like: PyTree, *streams: int) -> PyTree:
+    """For every element, whether its bit is set in each of the streams."""
     leaves, structure = jax.tree.flatten(like)
     shifts = jnp.arange(32, dtype=jnp.uint32)
-    noise, start = [], 0
+    flags, start = [], 0
     for leaf in leaves:
         count = math.ceil(leaf.size / 32)
+        packed = functools.reduce(operator.and_, (words(key, s, start, count) for s in streams))
         # Without the barrier XLA hashes once for each element instead of once for each word.
-        packed = jax.lax.optimization_barrier(words(key, stream, start, count))
-        sign_bit = (packed[:, None] << shifts[None, :]) & jnp.uint32(0x80000000)
-        unit = jax.lax.bitcast_convert_type(sign_bit | jnp.uint32(0x3F800000), jnp.float32)
-        noise.append(unit.ravel()[: leaf.size].reshape(leaf.shape).astype(leaf.dtype))
+        shifted = jax.lax.optimization_barrier(packed)[:, None] << shifts[None, :]
+        flags.append((shifted.astype(jnp.int32) < 0).ravel()[: leaf.size].reshape(leaf.shape))
         start += count
-    return structure.unflatten(noise)
+    return structure.unflatten(flags)

@@ -55,12 +55,13 @@ def local_learning_coefficient(
     deficit = setting.dimension - virial.value
 
     weight = 0.0
-    if setting.adjusted and kept.virial.shape == kept.energy.shape and abs(deficit) < 4 * virial.stderr:
+    if kept.virial.shape == kept.energy.shape and abs(deficit) < 4 * virial.stderr:
         weight = _control_weight(kept)
 
     def corrected(part: Window) -> Measurement:
-        control = weight * (part.virial - setting.dimension) if weight else 0.0
-        return average(part.energy - control - _like(part.energy, part.heat))
+        heat = _like(part.energy, part.heat)
+        control = weight * (part.virial - 2 * heat - setting.dimension) if weight else 0.0
+        return average(part.energy - heat - control)
 
     estimate, before = corrected(kept), corrected(earlier)
     drift = Measurement(estimate.value - before.value, math.hypot(estimate.stderr, before.stderr))
@@ -75,8 +76,12 @@ def local_learning_coefficient(
     if not setting.accounted_for:  # on a quadratic, the bias of U is half that of the virial
         heat_error += math.hypot(deficit, virial.stderr) / 2
 
-    # What approaches its limit as 1 / time has one more drift to go; slower approaches, more.
-    drift_error = math.sqrt(max(drift.value**2 - (1.5 * drift.stderr) ** 2, 0)) * (2 if owed > 0 else 1)
+    # What nears its limit as 1 / time has one more drift to go. At equilibrium that counts only
+    # where it stands out from noise; short of it, any drift that the noise could hide counts too.
+    if owed > 0:
+        drift_error = 1.25 * math.hypot(*drift)
+    else:
+        drift_error = math.sqrt(max(drift.value**2 - (1.5 * drift.stderr) ** 2, 0))
     raw = average(kept.energy)
     return estimate.value, Diagnostics(
         monte_carlo_error=estimate.stderr,

@@ -94,7 +94,8 @@ class Measurer:
         names = {problem.name for problem in estimate.problems}
         if names and names <= verdict.LASTING:
             return math.hypot(found.monte_carlo_error, found.drift_error) <= max(allowed, found.heat_error / 2)
-        return not names and estimate.stderr <= allowed
+        # An error that is itself estimated would stop the run whenever it came out too small.
+        return not names and math.hypot(estimate.stderr, found.monte_carlo_error) <= allowed
 
     def _estimate(self, *problems: Problem, out_of_steps: bool = False) -> Estimate:
         precision, max_steps = self.setting.precision, self.run.max_steps

@@ -11,10 +11,10 @@ import numpy as np
 from jslt.samplers.protocol import Sampler
 from jslt.tuning.ensemble import Ensemble
 from jslt.tuning.exact import ExactRun
-from jslt.tuning.frames import DENSE_LIMIT, Frame, WhitenedFrame
+from jslt.tuning.frames import Frame, WhitenedFrame
 from jslt.tuning.langevin import LangevinRun
 from jslt.tuning.runs import Run
-from jslt.tuning.target import Target
+from jslt.tuning.target import DENSE_LIMIT, Target
 
 SMALL = 2**19  # rows × numbers a row, up to which exact HMC beats minibatches
 LARGE = 50_000  # weights, beyond which one draw says so much that two chains are enough
@@ -47,7 +47,7 @@ def plan_run(
     chains = chains or (2 if target.dimension > LARGE else 4)
     ensemble = Ensemble(key, chains, 1 if on_cpu else chains, threaded=on_cpu)
     frame = (WhitenedFrame if dense else Frame)(target, thermal_width)
-    max_steps = max_steps or 1_000_000
+    max_steps = max_steps or max(1_000_000, 20_000 * target.per_pass)
     if sampler is None:
         return LangevinRun(frame, ensemble, max_steps, min(HEAT_PER_PRECISION * precision, 0.15))
     if hasattr(sampler, "batch_size"):

@@ -19,7 +19,7 @@ class KineticState(NamedTuple):
 
 @pytree_dataclass
 class KineticLangevin:
-    """BAOAB with the momentum kept between steps and ±1 noise.
+    """BAOAB with the momentum kept between steps, and noise from packed bits.
 
     On a quadratic it has no step-size bias, and is stable while `step_size` is below
     2 / √(top curvature). A step averages `batches` gradients, or makes an exact pass over the
@@ -32,7 +32,7 @@ class KineticLangevin:
     batches: int | jax.Array = 1
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> KineticState:
-        return KineticState(position, bits.signs(key, position))
+        return KineticState(position, bits.near_normal(key, position))
 
     def step(
         self, key: jax.Array, state: KineticState, posterior: Posterior
@@ -46,10 +46,18 @@ class KineticLangevin:
         momentum = trees.add(
             trees.scale(jnp.exp(-damping), kicked),
             jnp.sqrt(-jnp.expm1(-2 * damping)),
-            bits.signs(key, position),
+            bits.near_normal(key, position),
         )
         moved = KineticState(trees.add(position, h / 2, trees.add(kicked, 1.0, momentum)), momentum)
         gradients = jnp.minimum(
             self.batches, batches.batches_per_pass(posterior.data, self.batch_size)
         )
         return keep_in_support(posterior, state, moved), minibatch_info(reading, gradients)
+
+    def gradient_used(self, before: KineticState, after: KineticState) -> PyTree:
+        """The estimate of ∇U behind a step, which the step itself never stores."""
+        h = self.step_size
+        kicked = trees.add(
+            trees.scale(-1.0, after.momentum), 2 / h, trees.add(after.position, -1.0, before.position)
+        )
+        return trees.scale(1 / h, trees.add(before.momentum, -1.0, kicked))

@@ -20,6 +20,8 @@ from jslt.tuning.steered import SteeredRun
 
 ACCEPTANCE = 0.85
 LONGEST_TRAJECTORY = 512
+# Long trajectories cross the flat directions; short ones redraw the energy for far less.
+SHORTENINGS = (1, 16, 4, 16, 4, 16, 4, 16)
 
 
 class ExactRun(SteeredRun):
@@ -27,6 +29,7 @@ class ExactRun(SteeredRun):
 
     frame: WhitenedFrame
     sampler: HMC
+    hessian_sites = 8
 
     def __init__(self, frame: WhitenedFrame, ensemble: Ensemble, max_steps: int) -> None:
         super().__init__(frame, ensemble, HMC(0.5, 4, warmup=0), max_steps)
@@ -41,6 +44,8 @@ class ExactRun(SteeredRun):
         if affordable < 1:
             return None
         length = math.ceil(3 * math.sqrt(self.variances.max()) / self.sampler.step_size)
+        if self.windows >= len(SHORTENINGS):
+            length = max(min(length, LONGEST_TRAJECTORY) // SHORTENINGS[self.windows % len(SHORTENINGS)], min(length, 8))
         length = min(max(length, 2), LONGEST_TRAJECTORY, affordable, max(self.max_steps // (16 * WINDOW), 2))
         self.sampler = dataclasses.replace(self.sampler, integration_steps=length)
         shared = (self.sampler, self.frame.posterior)

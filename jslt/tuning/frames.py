@@ -1,7 +1,5 @@
 """The coordinates that chains move in: the weights themselves, or whitened ones."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,7 @@ from jslt.posteriors.builders import Posterior
 from jslt.posteriors.coordinates import Coordinates
 from jslt.tuning.target import Target
 
-DENSE_LIMIT = 512  # the most weights that get a dense preconditioner
+SURPRISE = 3.0  # how much stiffer one chain may find a direction than the others do
 MOST_GROWTH = 10.0  # of an axis in one update, so that chains can show where its flatness ends
 
 
@@ -85,18 +83,30 @@ class WhitenedFrame(Frame):
     def distances(self, positions: np.ndarray) -> np.ndarray:
         return np.linalg.norm(positions @ self.axes.T, axis=-1)
 
-    def whiten(self, energy_hessian: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Adopt a Hessian measured in the present coordinates, and convert the positions."""
-        if not np.isfinite(energy_hessian).all():
+    def whiten(self, hessians: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Adopt the mean of several sites' energy Hessians, and convert the positions."""
+        if not np.isfinite(hessians).all():
             return positions
-        values, vectors = np.linalg.eigh((energy_hessian + energy_hessian.T).astype(float) / 2)
-        prior = self.target.localization * self.axes.T @ self.axes
-        values, vectors = np.linalg.eigh(vectors * np.abs(values) @ vectors.T + prior)
+        hessians = (hessians + hessians.mT).astype(float) / 2
+        floor = max(self.target.localization, self._floor(hessians))
+        values, vectors = np.linalg.eigh(hessians.mean(axis=0))
+        metric = vectors * np.abs(values) @ vectors.T + floor * self.axes.T @ self.axes
+        values, vectors = np.linalg.eigh(metric)
         self.settled = bool(values[0] > 0.5 and values[-1] < 2)
         stretch = np.maximum(values, MOST_GROWTH**-2) ** -0.5
         self.axes = self.axes @ vectors * stretch
         self._upload()
         return (positions @ vectors / stretch).astype(positions.dtype)
+
+    def _floor(self, hessians: np.ndarray) -> float:
+        """The least curvature, added in every direction, by which the other sites predict each one.
+
+        Around a singularity the stiff directions turn as the chains move. The floor then grows
+        until no direction is stretched that could become stiff.
+        """
+        others = (hessians.sum(axis=0) - hessians) / (len(hessians) - 1)
+        inverse = np.linalg.inv(self.axes)
+        return float(np.linalg.eigvalsh(inverse.T @ (hessians / SURPRISE - others) @ inverse).max())
 
     def _upload(self) -> None:
         axes = jax.device_put(self.axes.astype(self.origin.dtype))

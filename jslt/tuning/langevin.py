@@ -3,19 +3,24 @@
 import dataclasses
 import math, os
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jslt.chains.probes import GAUGE_GRADIENTS, Gauges
+from jslt.chains.run import Chains, advance
+from jslt.data.trees import PyTree
+from jslt.posteriors.builders import Posterior
 from jslt.estimators.traces import Window
-from jslt.samplers.kinetic import KineticLangevin
-from jslt.tuning.ensemble import Ensemble, chain_program, gather
+from jslt.samplers.kinetic import KineticLangevin, KineticState
+from jslt.tuning.ensemble import Ensemble, chain_program, gather, unzip
 from jslt.tuning.frames import Frame, WhitenedFrame
+from jslt.tuning.target import STEP_ROWS
 from jslt.tuning.runs import WINDOW
-from jslt.tuning.steered import SteeredRun, _copy
+from jslt.tuning.steered import SteeredRun
 
 STEP = float(os.environ.get("STEP", 1.0))  # times 1 / √(top curvature); the integrator is stable below 2
 DAMPING = (0.02, 0.5)  # the range of step size × friction
-PREFERRED_BATCHES = 4  # spreads the cost of a step's noise and momentum over several gradients
 RETRIES = 8
 
 
@@ -48,8 +53,7 @@ class LangevinRun(SteeredRun):
                 return None
             self._steer(min(affordable, max(self.max_steps // (24 * WINDOW), 1)))
             before = self.ensemble.map(_copy_position, (), self.states)
-            info, gauges = self.move(), self.read_gauges()
-            window = self.window(info, gauges, self._distances(gauges))
+            window, gauges = self._attempt()
             if os.environ.get("DEBUG") and (self.windows < 20 or self.windows & (self.windows - 1) == 0 or self._blew_up(window, gauges)):
                 s = self.sampler
                 print(self.windows, f"h {s.step_size:.3g} damp {s.step_size*s.friction:.3g} k {s.batches} E {window.energy.mean():.4g} heat {window.heat.mean():.3g} curv {gauges.curvature} vir {gauges.virial.mean()/self.target.dimension:.2f} r {window.distance.mean():.3g}", self._blew_up(window, gauges))
@@ -73,10 +77,15 @@ class LangevinRun(SteeredRun):
         self.curvature = max(float(gauges.curvature.max()), self.frame.least_curvature)
         self.noise, self.spread = float(gauges.noise.mean()), float(gauges.spread.mean())
 
-    def _distances(self, gauges: Gauges) -> np.ndarray:
-        if isinstance(self.frame, WhitenedFrame):
-            return self.frame.distances(gather(self.positions()))
-        return np.sqrt(gauges.spread)
+    def _attempt(self) -> tuple[Window, Gauges]:
+        if not isinstance(self.frame, WhitenedFrame):
+            info, gauges = self.move(), self.read_gauges()
+            return self.window(info, gauges, np.sqrt(gauges.spread)), gauges
+        shared = (self.sampler, self.frame.posterior)
+        self.states, info, virial = unzip(self.ensemble.map(_move_with_virial, shared, self.states))
+        self.spend(gather(info).gradients)
+        gauges, distances = self.read_gauges(), self.frame.distances(gather(self.positions()))
+        return self.window(gather(info), gauges._replace(virial=gather(virial)), distances), gauges
 
     def _blew_up(self, window: Window, gauges: Gauges) -> bool:
         if not (np.isfinite(window.energy).all() and np.isfinite(gauges).all()):
@@ -104,12 +113,13 @@ class LangevinRun(SteeredRun):
 
         # The heat is within its share when  batches × tanh(damping / 2) ≥ demand.
         demand = step**2 * self.noise / (8 * self.heat_share * max(self.energy, 0.5))
+        least = min(round(STEP_ROWS / self.target.batch_size), 8) or 1
         per_pass, most_batches = self.target.per_pass, min(most_batches, 4 * int(self.sampler.batches))
-        if per_pass <= min(most_batches, max(demand / math.tanh(damping / 2), PREFERRED_BATCHES)):
+        if per_pass <= min(most_batches, max(demand / math.tanh(damping / 2), least)):
             batches = per_pass
         else:
             strongest = math.tanh(DAMPING[1] / 2)
-            batches = min(max(math.ceil(demand / strongest), PREFERRED_BATCHES), most_batches)
+            batches = min(max(math.ceil(demand / strongest), least), most_batches)
             if demand > batches * strongest:
                 step *= math.sqrt(batches * strongest / demand)
             damping = max(damping, 2 * math.atanh(min(demand / batches, strongest)))
@@ -117,6 +127,13 @@ class LangevinRun(SteeredRun):
 
 
 @chain_program()
-def _copy_position(key, state):
-    import jax, jax.numpy as jnp
+def _copy_position(key: jax.Array, state: KineticState) -> PyTree:
     return jax.tree.map(jnp.copy, state.position)
+
+
+@chain_program(donate=True)
+def _move_with_virial(key: jax.Array, sampler: KineticLangevin, posterior: Posterior, state: KineticState) -> Chains:
+    """A flat position is small enough to record, and gives the virial at every draw."""
+    last, info, before = advance(key, sampler, posterior, state, lambda state: state, WINDOW)
+    after = jax.tree.map(lambda path, end: jnp.vstack([path[1:], end]), before, last)
+    return Chains(last, info, (before.position * sampler.gradient_used(before, after)).sum(axis=1))

@@ -16,14 +16,14 @@ from jslt.tuning.ensemble import Groups, chain_program, gather
 from jslt.tuning.frames import WhitenedFrame
 from jslt.tuning.runs import Run
 
-# The preconditioner changes after these windows, and is frozen before any draw that is kept.
-WHITEN_AFTER = (1, 2, 3, 4, 6, 8)
-HESSIAN_SITES = 8
+ROWS_PER_WEIGHT = 6  # a Hessian from fewer rows would have false flat directions
 HESSIAN_REACH = 0.3
 
 
 class SteeredRun(Run):
     windows = 0
+    next_whitening = 1
+    hessian_sites = 3
 
     def positions(self) -> Groups:
         return [state.position for state in self.states]
@@ -35,22 +35,25 @@ class SteeredRun(Run):
         self.restart(self.ensemble.map(_copy, (self.frame.origin,)))
 
     def whiten(self) -> bool:
-        """Update a dense preconditioner, if one is due and its cost is small in the budget."""
-        frame, target = self.frame, self.target
-        if not isinstance(frame, WhitenedFrame) or frame.settled or self.windows not in WHITEN_AFTER:
+        """Update a dense preconditioner, if one is due and the budget can spare the cost."""
+        frame, target, chains = self.frame, self.target, self.ensemble.chains
+        if not isinstance(frame, WhitenedFrame) or self.windows != self.next_whitening:
             return False
-        sites = min(self.ensemble.chains, HESSIAN_SITES)
-        # A Hessian from fewer rows than a few for each weight would have false flat directions.
-        count = min(math.ceil(8 * target.dimension / sites / target.batch_size), target.per_pass)
+        sites = min(chains + 1, self.hessian_sites)
+        count = min(math.ceil(ROWS_PER_WEIGHT * target.dimension / target.batch_size), target.per_pass)
         cost = 2 * target.dimension * sites * count
-        if cost > self.max_steps * self.ensemble.chains / 16:
+        if cost > self.steps_left * chains / 16:
             return False
         target.gradients += cost
         positions = gather(self.positions())
-        hessians = _hessians(
-            self.ensemble.key, self.windows, frame.posterior, positions[:sites], count, target.batch_size
-        )
-        positions = frame.whiten(np.mean(np.asarray(hessians), axis=0), positions)
+        at = np.vstack([positions, frame.origin])[:sites]
+        hessians = _hessians(self.ensemble.key, frame.posterior, at, count, target.batch_size)
+        positions = frame.whiten(np.asarray(hessians), positions)
+        # Ever rarer, so that the kept half of a run sees one change at most: a preconditioner
+        # that follows the chains biases them.
+        self.next_whitening = self.windows + 1 if self.windows < 4 else self.windows * (8 if frame.settled else 2)
+        if frame.settled and self.windows < 4:
+            self.next_whitening = 8
         self.restart([jax.device_put(p) for p in np.split(positions, len(self.states))])
         return True
 
@@ -67,10 +70,7 @@ def _restart(key: jax.Array, sampler: Sampler, posterior: Posterior, position: P
 
 @partial(jax.jit, static_argnames="batch_size")
 def _hessians(
-    key: jax.Array, tick: int, posterior: Posterior, positions: jax.Array, count: int, batch_size: int
+    key: jax.Array, posterior: Posterior, positions: jax.Array, count: int, batch_size: int
 ) -> jax.Array:
-    keys = jax.random.split(jax.random.fold_in(key, 2**31 - 1 - tick), len(positions))
-    return jax.lax.map(
-        lambda site: energy_hessian(site[0], posterior, site[1], HESSIAN_REACH, batch_size, count),
-        (keys, positions),
-    )
+    """All on the same rows, so that they differ by position alone."""
+    return jax.lax.map(lambda at: energy_hessian(key, posterior, at, HESSIAN_REACH, batch_size, count), positions)

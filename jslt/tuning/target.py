@@ -18,7 +18,9 @@ from jslt.posteriors.builders import Posterior, local_posterior
 from jslt.posteriors.gradients import loss_gradient
 from jslt.posteriors.priors import localizing_prior
 
+DENSE_LIMIT = 512  # the most weights that get a dense preconditioner
 BATCH_ROWS = 256
+STEP_ROWS = 1024  # enough to dwarf the cost of a step's noise, momentum and preconditioner
 BATCH_ACTIVATIONS = 2**26  # numbers that one batch may keep for the backward pass
 
 
@@ -82,7 +84,8 @@ def prepare(
 
     activations = _activations_per_row(posterior, center)
     if batch_size is None:
-        most = min(BATCH_ROWS, max(BATCH_ACTIVATIONS // activations, 1))
+        wanted = STEP_ROWS if trees.size(center) <= DENSE_LIMIT else BATCH_ROWS
+        most = min(wanted, max(BATCH_ACTIVATIONS // activations, 1))
         # Even batches waste no rows at the end of a pass.
         batch_size = math.ceil(batches.row_count(data) / batches.batches_per_pass(data, most))
     target = Target(posterior, center, 0.0, batches.rows_per_batch(data, batch_size), activations)

@@ -61,7 +61,9 @@ def default_localization(target: Target) -> float:
     if all(abs(power(rung) - 2) < 0.02 for rung in range(first + 1, bend + 1)):
         chosen = reaching(1e6 * half, bend)  # a quadratic has no basin to leave
     else:
-        chosen = max(bend + 2, 0 if _weight_size(target) else -OCTAVES)
+        chosen = max(bend, 0) if _weight_size(target) else bend
+        if rise(chosen) >= half:  # the data outweighs the localization, so let it decide
+            chosen = max(chosen, bend + 4)
         if not rise(chosen) < 1e4 * half:
             chosen = reaching(1e4 * half, chosen)
     return float(f"{(unit * 2.0**chosen) ** -2:.2g}")
@@ -105,7 +107,7 @@ def _rise(
     def nudged_loss(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
         key, side = inputs
         # Signs alone would all lie on the diagonals, where a valley may run.
-        nudge = trees.add(trees.scale(0.8, bits.signs(key, center)), 0.6, bits.signs(key, center, 2))
+        nudge = bits.near_normal(key, center)
         rows = batches.random_rows(key, posterior.data, batch_size)
         return posterior.losses(trees.add(center, side * width, nudge), rows).mean()
 
