@@ -41,26 +41,30 @@ def read_gauges(
 ) -> tuple[Gauges, PyTree]:
     """Read the gauges, and improve `stiffest` by a power iteration over the distance `reach`."""
     position = state.position
-    rows, other_rows = (batches.random_rows(key, posterior.data, batch_size, i) for i in (0, 1))
-    gradient = potential_gradient(posterior, position, rows)
-    difference = trees.add(gradient, -1.0, potential_gradient(posterior, position, other_rows))
-    noise = trees.dot(difference, difference) / 2
+    step = reach / jnp.sqrt(trees.dot(stiffest, stiffest))
+
+    # One loop over the three gradients compiles the loss once, and holds one at a time:
+    # nudged on the first batch, in place on the first batch, in place on the second.
+    def take_gradient(carry: tuple[PyTree, PyTree], turn: jax.Array) -> tuple[Any, Any]:
+        direction, previous = carry
+        at = trees.add(position, jnp.where(turn == 0, step, 0), direction)
+        rows = batches.random_rows(key, posterior.data, batch_size, turn // 2)
+        gradient = potential_gradient(posterior, at, rows)
+        change = trees.add(previous, -1.0, gradient)
+        square = trees.dot(change, change)
+        usable = (turn == 1) & (square > 0) & (square < jnp.inf)
+        return (optax.tree.where(usable, change, direction), gradient), square
+
+    start = stiffest, optax.tree.zeros_like(position)
+    (stiffest, gradient), squares = jax.lax.scan(take_gradient, start, jnp.arange(GAUGE_GRADIENTS))
+    curvature, noise = jnp.sqrt(squares[1]) / reach, squares[2] / 2
 
     offset = trees.add(position, -1.0, mode)
     prior_slope = jax.grad(posterior.prior.log_prob)
     pull = trees.add(prior_slope(mode), -1.0, prior_slope(position))
     per_pass = batches.batches_per_pass(posterior.data, batch_size)
-    known, possible = heat(sampler, state, gradient, pull, noise, per_pass)
-    virial = trees.dot(offset, gradient) - trees.dot(offset, difference) / 2
-    spread = trees.dot(offset, offset)
-    # Finishing with one gradient before starting the next saves a copy of the parameters.
-    noise, virial, stiffest = jax.lax.optimization_barrier((noise, virial, stiffest))
-
-    nudged = trees.add(position, reach / optax.tree.norm(stiffest), stiffest)
-    change = trees.add(potential_gradient(posterior, nudged, rows), -1.0, gradient)
-    curvature = optax.tree.norm(change) / reach
-    stiffest = optax.tree.where(jnp.isfinite(curvature) & (curvature > 0), change, stiffest)
-    return Gauges(curvature, noise, virial, spread, jnp.asarray(known), jnp.asarray(possible)), stiffest
+    heats = map(jnp.asarray, heat(sampler, state, gradient, pull, noise, per_pass))
+    return Gauges(curvature, noise, trees.dot(offset, gradient), trees.dot(offset, offset), *heats), stiffest
 
 
 def energy_hessian(

@@ -11,8 +11,9 @@ import operator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jslt.data.trees import PyTree
+from jslt.data.trees import PyTree, Scalar
 
 ROWS, SIGNS, SIZES = 0, 1, (2, 3)  # independent streams from one key
 
@@ -21,7 +22,9 @@ def words(key: jax.Array, stream: int, start: int | jax.Array, count: int) -> ja
     """Words `start` to `start + count` of one of the key's streams, as uint32."""
     seed = jax.random.key_data(key)
     x = jnp.arange(count, dtype=jnp.uint32) + jnp.asarray(start, jnp.uint32)
-    return _avalanche(_avalanche(x + seed[0]) ^ _avalanche(seed[-1] + stream))
+    salts = jnp.stack([seed[0], _avalanche(seed[-1] + stream)])
+    # A real loop makes XLA store the words. Fused, it would hash again for each of their bits.
+    return jax.lax.fori_loop(0, 2, lambda i, x: _avalanche(x + salts[i]), x, unroll=count <= 1024)
 
 
 def _avalanche(x: jax.Array) -> jax.Array:
@@ -31,35 +34,37 @@ def _avalanche(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def signs(key: jax.Array, like: PyTree) -> PyTree:
-    """Independent ±1 for every element of a tree."""
-    return jax.tree.map(
-        lambda leaf, negative: jnp.where(negative, -1, 1).astype(leaf.dtype),
-        like,
-        _flags(key, like, SIGNS),
-    )
+def signs(key: jax.Array, like: PyTree, size: Scalar = 1.0) -> PyTree:
+    """Independent ±`size` for every element of a tree."""
+    magnitude = jax.lax.bitcast_convert_type(jnp.asarray(size, jnp.float32), jnp.uint32)
+
+    def signed(leaf: jax.Array, word: jax.Array) -> jax.Array:
+        pattern = word & jnp.uint32(0x80000000) | magnitude
+        return jax.lax.bitcast_convert_type(pattern, jnp.float32).astype(leaf.dtype)
+
+    return jax.tree.map(signed, like, _top_bits(key, like, SIGNS))
 
 
 def near_normal(key: jax.Array, like: PyTree) -> PyTree:
     """Independent noise from three bits an element, with a normal's first five moments."""
     small, large = math.sqrt(1 - math.sqrt(6) / 3), math.sqrt(1 + math.sqrt(6))
     return jax.tree.map(
-        lambda sign, is_large: sign * jnp.where(is_large, large, small).astype(sign.dtype),
+        lambda sign, word: sign * jnp.where(word >> 31, large, small).astype(sign.dtype),
         signs(key, like),
-        _flags(key, like, *SIZES),
+        _top_bits(key, like, *SIZES),
     )
 
 
-def _flags(key: jax.Array, like: PyTree, *streams: int) -> PyTree:
-    """For every element, whether its bit is set in each of the streams."""
+def _top_bits(key: jax.Array, like: PyTree, *streams: int) -> PyTree:
+    """A word for every element, whose top bit is set if the element's is in all the streams."""
     leaves, structure = jax.tree.flatten(like)
-    shifts = jnp.arange(32, dtype=jnp.uint32)
-    flags, start = [], 0
-    for leaf in leaves:
-        count = math.ceil(leaf.size / 32)
-        packed = functools.reduce(operator.and_, (words(key, s, start, count) for s in streams))
-        # Without the barrier XLA hashes once for each element instead of once for each word.
-        shifted = jax.lax.optimization_barrier(packed)[:, None] << shifts[None, :]
-        flags.append((shifted.astype(jnp.int32) < 0).ravel()[: leaf.size].reshape(leaf.shape))
-        start += count
-    return structure.unflatten(flags)
+    # A word serves 32 rows of a leaf, so that neighbouring elements read neighbouring words.
+    tables = [(math.prod(leaf.shape[:-1]), *(leaf.shape[-1:] or (1,))) for leaf in leaves]
+    tables = [table if table[0] >= 32 else (math.prod(table), 1) for table in tables]
+    counts = [math.ceil(rows / 32) * columns for rows, columns in tables]
+    packed = functools.reduce(operator.and_, (words(key, s, 0, sum(counts)) for s in streams))
+    shifts = jnp.arange(32, dtype=jnp.uint32)[None, :, None]
+    return structure.unflatten(
+        (own.reshape(-1, 1, columns) << shifts).reshape(-1, columns)[:rows].reshape(leaf.shape)
+        for leaf, (rows, columns), own in zip(leaves, tables, jnp.split(packed, np.cumsum(counts)[:-1]), strict=True)
+    )

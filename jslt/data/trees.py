@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -50,7 +51,7 @@ def scale(weight: Scalar, tree: PyTree) -> PyTree:
 
 
 def dot(tree: PyTree, other: PyTree) -> jax.Array:
-    products = jax.tree.map(lambda a, b: jnp.sum(a * b), tree, other)
+    products = jax.tree.map(partial(jnp.vdot, precision="highest"), tree, other)
     return jnp.asarray(sum(jax.tree.leaves(products)))
 
 

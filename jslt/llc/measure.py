@@ -67,7 +67,7 @@ class Measurer:
             least_curvature=frame.least_curvature,
             tolerance=tolerance,
             max_passes=min(int(run.steps_left * chains / 4 / target.per_pass), 5000),
-            memory=int(np.clip(4 * chains - 4, 1, 12)),
+            memory=int(np.clip(2 * chains - 2, 1, 12)),
             on_pass=lambda: self.report("finding the mode", 0.0),
         )
         target.gradients += mode.passes * target.per_pass

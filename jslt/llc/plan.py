@@ -14,10 +14,9 @@ from jslt.tuning.exact import ExactRun
 from jslt.tuning.frames import Frame, WhitenedFrame
 from jslt.tuning.langevin import LangevinRun
 from jslt.tuning.runs import Run
-from jslt.tuning.target import DENSE_LIMIT, Target
+from jslt.tuning.target import DENSE_LIMIT, LARGE, Target
 
 SMALL = 2**19  # rows × numbers a row, up to which exact HMC beats minibatches
-LARGE = 50_000  # weights, beyond which one draw says so much that two chains are enough
 HEAT_PER_PRECISION = 3.0  # so that the doubt about the heat takes 60% of the error allowed
 
 
@@ -45,7 +44,9 @@ def plan_run(
         return ExactRun(WhitenedFrame(target, thermal_width), ensemble, max_steps or 2_000_000)
 
     chains = chains or (2 if target.dimension > LARGE else 4)
-    ensemble = Ensemble(key, chains, 1 if on_cpu else chains, threaded=on_cpu)
+    # XLA spreads a large batch over the cores by itself, and each thread would hold its own.
+    threaded = on_cpu and target.batch_size * target.activations < max(SMALL, target.dimension)
+    ensemble = Ensemble(key, chains, 1 if on_cpu else chains, threaded)
     frame = (WhitenedFrame if dense else Frame)(target, thermal_width)
     max_steps = max_steps or max(1_000_000, 20_000 * target.per_pass)
     if sampler is None:

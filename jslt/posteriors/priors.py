@@ -59,8 +59,8 @@ def localizing_prior(center: PyTree, localization: Scalar) -> Prior:
 
 
 def _localizing_log_prob(center: PyTree, localization: Scalar, params: PyTree) -> jax.Array:
-    offset = jax.tree.map(jnp.subtract, params, center)
-    return -localization / 2 * trees.dot(offset, offset)
+    squares = jax.tree.map(lambda w, c: jnp.sum((w - c) ** 2), params, center)
+    return -localization / 2 * optax.tree.sum(squares)
 
 
 def _normal_log_prob(mean: PyTree, scale: PyTree, params: PyTree) -> jax.Array:

@@ -38,14 +38,15 @@ class SGLD:
     ) -> tuple[SGLDState, Info]:
         rows = batches.random_rows(key, posterior.data, self.batch_size)
         reading, gradient = loss_gradient(posterior, state.position, rows)
-        gradient = with_prior(posterior, state.position, gradient)
         half_step = jnp.asarray(self.step_size / 2, trees.dtype(gradient))  # blackjax's step size
         if self.gaussian:
-            ascent = trees.scale(-1.0, gradient)
+            ascent = trees.scale(-1.0, with_prior(posterior, state.position, gradient))
             position = overdamped_langevin()(key, state.position, ascent, half_step)
         else:
-            position = trees.add(state.position, -half_step, gradient)
-            position = trees.add(position, jnp.sqrt(self.step_size), bits.signs(key, position))
+            # Scalars are multiplied out first: each operation on a weight shows in the timings.
+            pull = jax.grad(lambda w: half_step * posterior.prior.log_prob(w))(state.position)
+            move = trees.add(bits.signs(key, pull, jnp.sqrt(self.step_size)), -half_step * posterior.nbeta, gradient)
+            position = jax.tree.map(lambda w, a, b: w + (a + b), state.position, move, pull)
         return keep_in_support(posterior, state, SGLDState(position)), minibatch_info(reading)
 
 

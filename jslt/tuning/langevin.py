@@ -51,7 +51,7 @@ class LangevinRun(SteeredRun):
             affordable = int((self.steps_left - GAUGE_GRADIENTS) // WINDOW)
             if affordable < 1:
                 return None
-            self._steer(min(affordable, max(self.max_steps // (24 * WINDOW), 1)))
+            self._steer(min(affordable, max(self.max_steps // (8 * WINDOW), 1)))
             before = self.ensemble.map(_copy_position, (), self.states)
             window, gauges = self._attempt()
             if os.environ.get("DEBUG") and (self.windows < 20 or self.windows & (self.windows - 1) == 0 or self._blew_up(window, gauges)):

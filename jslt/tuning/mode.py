@@ -35,8 +35,6 @@ class BadGradientError(ArithmeticError):
 
 
 class _Point(NamedTuple):
-    position: PyTree
-    gradient: PyTree
     energy: float
     potential: float
     slope: float  # along the direction that led here
@@ -57,17 +55,19 @@ def find_mode(
 ) -> Mode:
     """Descend from `start` until the energy is settled to `tolerance` nats.
 
-    The first step is as long as `width` allows. `least_curvature` is the prior's, which turns a
+    `width` sets the length of the first step. `least_curvature` is the prior's, which turns a
     small gradient into a bound on what is left to gain.
     """
     passes = 0
+    latest: list[PyTree] = []  # the position and gradient of the last visit, until optax takes them
 
     def visit(position: PyTree, direction: PyTree, length: float) -> _Point:
         nonlocal passes
         passes += 1
         on_pass()
-        position, gradient, numbers = _visit(posterior, position, direction, length, batch_size)
-        return _Point(position, gradient, *np.asarray(numbers).tolist())
+        latest.clear()
+        *latest[:], numbers = _visit(posterior, position, direction, length, batch_size)
+        return _Point(*np.asarray(numbers).tolist())
 
     def bound(point: _Point) -> float:
         """The prior can trade potential for energy, at first order in the distance left."""
@@ -77,32 +77,32 @@ def find_mode(
     point = visit(start, start, 0.0)
     if not math.isfinite(point.steepness):
         raise BadGradientError
-    pairs = _no_pairs(start, memory)
-    history = [(point.energy, point.potential)]
-    error, fresh = bound(point), True
+    history, error, pairs = [point[:2]], bound(point), None
     while True:
-        direction, pairs, slope = _direction(point.gradient, pairs, point.position, memory)
-        if error <= tolerance or passes >= max_passes:  # here, so that every call compiles alike
+        fresh = pairs is None
+        pairs, direction, slope = _direction(*latest, pairs or _no_pairs(start, memory))[:3]
+        if error <= tolerance or passes >= max_passes:  # not sooner: every call must compile alike
             break
-        found = None
-        if float(slope) < 0:
-            # A first direction has a length of at most one.
-            length = width * min(1, width * point.steepness**0.5) / min(1, point.steepness**0.5) if fresh else 1.0
-            trials = min(20, max_passes - passes)
-            found = _line_search(partial(visit, point.position, direction), point, float(slope), length, trials)
-        del direction
-        if found is None:
-            if fresh:  # not even the gradient leads down: a kink, or the limit of precision
-                error = _recent_change(history[-2:]) if passes < max_passes else error
-                break
-            pairs, fresh = _no_pairs(start, memory), True
-            continue
-        point, fresh = found, False
-        history.append((point.energy, point.potential))
-        error = bound(point)
-        if len(history) > PATIENCE:
-            error = min(error, _recent_change(history[-max(PATIENCE, len(history) // 3) :]))
-    return Mode(point.position, point.energy, point.potential, error, passes)
+        # With no pairs, optax scales the gradient to a length of at most one.
+        norm = math.sqrt(point.steepness)
+        length = width * min(1, width * norm) / min(1, norm) if fresh else 1.0
+        along = partial(visit, pairs.params, direction)
+        found = _line_search(along, point, float(slope), length, min(20, max_passes - passes))
+        del along, direction
+        if found is not None:
+            point = found
+            history.append(point[:2])
+            error = bound(point)
+            if len(history) > PATIENCE:
+                error = min(error, _recent_change(history[-max(PATIENCE, len(history) // 3) :]))
+        elif passes >= max_passes:
+            break
+        elif fresh:  # not even the gradient leads down: a kink, or the limit of precision
+            error = min(error, _recent_change(history[-2:]))
+            break
+        else:
+            latest[:], pairs = (pairs.params, pairs.updates), None
+    return Mode(pairs.params, point.energy, point.potential, error, passes)
 
 
 def _recent_change(history: list[tuple[float, float]]) -> float:
@@ -115,7 +115,7 @@ def _line_search(
     """A point that is no higher, with a flatter slope; or else the lowest one seen, if lower."""
     rounding = 1e-6 * (1 + abs(start.energy) + abs(start.potential))
     short, long, lowest = 0.0, math.inf, start.potential - rounding
-    for trial in range(trials):
+    for trial in range(trials if slope < 0 else 0):
         point = visit(length)
         no_higher = math.isfinite(point.steepness) and point.potential <= start.potential + rounding
         if no_higher and point.slope >= 0.9 * slope:
@@ -131,7 +131,6 @@ def _line_search(
             length = min(secant, 10 * length)
         else:
             length = float(np.clip(np.nan_to_num(secant, posinf=0), short + 0.1 * (long - short), (short + long) / 2))
-        del point
     return None
 
 
@@ -155,8 +154,9 @@ def _no_pairs(position: PyTree, memory: int) -> Any:
     return optax.scale_by_lbfgs(memory).init(position)
 
 
-@partial(jax.jit, static_argnames="memory", donate_argnames="pairs")
-def _direction(gradient: PyTree, pairs: Any, position: PyTree, memory: int) -> tuple[PyTree, Any, jax.Array]:
-    direction, new = optax.scale_by_lbfgs(memory).update(gradient, pairs, position)
+@partial(jax.jit, donate_argnames=("position", "gradient", "pairs"))
+def _direction(position: PyTree, gradient: PyTree, pairs: Any) -> tuple[Any, PyTree, jax.Array, PyTree]:
+    """The outputs are ordered to take over the inputs' memory; the last is only there for that."""
+    direction, new = optax.scale_by_lbfgs(len(pairs.weights_memory)).update(gradient, pairs, position)
     new = jax.tree.map(lambda leaf, old: leaf.astype(old.dtype), new, pairs)
-    return optax.tree.cast_like(direction, position), new, -trees.dot(gradient, direction)
+    return new, optax.tree.cast_like(direction, position), -trees.dot(gradient, direction), pairs.updates

@@ -16,6 +16,7 @@ from jslt.posteriors.builders import Posterior
 from jslt.samplers.protocol import Info, Sampler, batch_rows
 from jslt.tuning.ensemble import Ensemble, Groups, chain_program, gather, unzip
 from jslt.tuning.frames import Frame
+from jslt.tuning.target import LARGE
 
 WINDOW = 32  # draws between two looks from the host
 
@@ -65,8 +66,8 @@ class Run:
         if not self.stiffest:
             self.stiffest = self.ensemble.map(_random_direction, (self.frame.origin,))
         shared = (self.sampler, self.frame.posterior, self.frame.origin, self.reach)
-        gauges, self.stiffest, self.states = unzip(
-            self.ensemble.map(_gauge, shared, self.states, self.stiffest, batch_size=self.target.batch_size)
+        gauges, self.stiffest = unzip(
+            self.ensemble.map(_gauge, shared, self.stiffest, self.states, in_turn=self.target.dimension > LARGE, batch_size=self.target.batch_size)
         )
         self.target.gradients += GAUGE_GRADIENTS * self.ensemble.chains
         read: Gauges = gather(gauges)
@@ -116,8 +117,8 @@ def _gauge(
     posterior: Posterior,
     mode: PyTree,
     reach: float,
-    state: Any,
     stiffest: PyTree,
+    state: Any,
     batch_size: int,
-) -> tuple[Gauges, PyTree, Any]:
-    return *read_gauges(key, sampler, posterior, state, mode, stiffest, reach, batch_size), state
+) -> tuple[Gauges, PyTree]:
+    return read_gauges(key, sampler, posterior, state, mode, stiffest, reach, batch_size)

@@ -19,6 +19,7 @@ from jslt.posteriors.gradients import loss_gradient
 from jslt.posteriors.priors import localizing_prior
 
 DENSE_LIMIT = 512  # the most weights that get a dense preconditioner
+LARGE = 50_000  # weights, beyond which memory counts, and two chains are enough
 BATCH_ROWS = 256
 STEP_ROWS = 1024  # enough to dwarf the cost of a step's noise, momentum and preconditioner
 BATCH_ACTIVATIONS = 2**26  # numbers that one batch may keep for the backward pass

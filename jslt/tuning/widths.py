@@ -70,8 +70,8 @@ def default_localization(target: Target) -> float:
 
 
 def _weight_size(target: Target) -> float:
-    squares = sum(float(np.square(w, dtype=float).sum()) for w in jax.device_get(target.center).values())
-    return math.sqrt(squares / target.dimension)
+    norm = math.hypot(*(np.linalg.norm(np.asarray(w)) for w in target.center.values()))
+    return norm / math.sqrt(target.dimension)
 
 
 def _ladder(target: Target) -> tuple[float, Callable[[int], float]]:
