@@ -13,6 +13,26 @@ from jslt.samplers.sgld import SGLD, RMSpropSGLD
 from jslt.samplers.sgnht import SGNHT
 
 __all__ = [
-    "HMC", "MALA", "MCLMC", "NUTS", "SGLD", "SGNHT", "Chains", "Estimate", "Info", "KineticLangevin", "Posterior",
-    "Prior", "Problem", "RMSpropSGLD", "Sampler", "estimate_llc", "local_posterior", "log_posterior", "normal_prior", "run_chains", "tempered_posterior", "uniform_prior",
+    "HMC",
+    "MALA",
+    "MCLMC",
+    "NUTS",
+    "SGLD",
+    "SGNHT",
+    "Chains",
+    "Estimate",
+    "Info",
+    "KineticLangevin",
+    "Posterior",
+    "Prior",
+    "Problem",
+    "RMSpropSGLD",
+    "Sampler",
+    "estimate_llc",
+    "local_posterior",
+    "log_posterior",
+    "normal_prior",
+    "run_chains",
+    "tempered_posterior",
+    "uniform_prior",
 ]

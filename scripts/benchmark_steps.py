@@ -49,7 +49,9 @@ def sgd(params: Any, data: Any, batch_size: int, steps: int) -> Any:
         loss, gradient = jax.value_and_grad(lambda p: loss_fn(p, batch).mean())(params)
         return jax.tree.map(lambda w, g: w - 0.05 * g, params, gradient), loss
 
-    return jax.lax.scan(step, params, jax.random.randint(jax.random.key(0), (steps, batch_size), 0, ROWS))
+    return jax.lax.scan(
+        step, params, jax.random.randint(jax.random.key(0), (steps, batch_size), 0, ROWS)
+    )
 
 
 @partial(jax.jit, static_argnames=("batch_size", "steps"))
@@ -64,13 +66,24 @@ def trained(widths: tuple[int, ...]) -> tuple[Any, Any]:
     rng = np.random.default_rng(0)
     x = rng.standard_normal((ROWS, widths[0]), np.float32)
     data = jax.device_put((x, (x @ rng.normal(size=(widths[0], widths[-1]))).argmax(1)))
-    params = [(jnp.float32(rng.normal(size=(a, b)) / a**0.5), jnp.zeros(b)) for a, b in pairwise(widths)]
+    params = [
+        (jnp.float32(rng.normal(size=(a, b)) / a**0.5), jnp.zeros(b)) for a, b in pairwise(widths)
+    ]
     return sgd(params, data, 128, 600)[0], data
 
 
-def default_run(params: Any, data: Any, batch_size: int, steps: int, chains: int | None = None) -> jslt.Estimate:
+def default_run(
+    params: Any, data: Any, batch_size: int, steps: int, chains: int | None = None
+) -> jslt.Estimate:
     return jslt.estimate_llc(
-        loss_fn, params, data, key=jax.random.key(0), batch_size=batch_size, max_steps=steps, chains=chains, progress=False
+        loss_fn,
+        params,
+        data,
+        key=jax.random.key(0),
+        batch_size=batch_size,
+        max_steps=steps,
+        chains=chains,
+        progress=False,
     )
 
 
@@ -101,7 +114,9 @@ def peak_bytes(call: Callable[[], Any]) -> int:
     """How far resident memory rises during a call whose compilation is already done."""
 
     def read(field: str) -> int:
-        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+        return 1024 * int(
+            re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+        )
 
     seconds(call)
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
@@ -113,8 +128,12 @@ def peak_bytes(call: Callable[[], Any]) -> int:
 def copies_per_chain(widths: tuple[int, ...], batch_size: int, chains: int) -> float:
     params, data = trained(widths)
     gradient = jax.jit(jax.grad(lambda p, batch: loss_fn(p, batch).mean()))
-    one_gradient = peak_bytes(partial(gradient, params, jax.tree.map(lambda a: a[:batch_size], data)))
-    whole_run = peak_bytes(partial(default_run, params, data, batch_size, 20 * ROWS // batch_size // chains, chains))
+    one_gradient = peak_bytes(
+        partial(gradient, params, jax.tree.map(lambda a: a[:batch_size], data))
+    )
+    whole_run = peak_bytes(
+        partial(default_run, params, data, batch_size, 20 * ROWS // batch_size // chains, chains)
+    )
     return (whole_run - one_gradient) / chains / sum(w.nbytes for w in jax.tree.leaves(params))
 
 
@@ -125,19 +144,32 @@ def main() -> None:
     args = parser.parse_args()
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
     if args.only != "memory":
-        print("| weights | batch | SGD step, ms | SGLD step / SGD | default run, a gradient / SGD |")
+        print(
+            "| weights | batch | SGD step, ms | SGLD step / SGD | default run, a gradient / SGD |"
+        )
         for widths in MODELS:
             params, data = trained(widths)
             size = sum(w.size for w in jax.tree.leaves(params))
             for batch_size in BATCH_SIZES:
-                print(f"| {size:,} | {time_row(params, data, batch_size, args.seconds)} |", flush=True)
+                print(
+                    f"| {size:,} | {time_row(params, data, batch_size, args.seconds)} |", flush=True
+                )
     if args.only != "time":
         os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed arrays leave the process
         print("| layers | batch | chains | copies of the weights a chain, beyond one gradient |")
-        for case in [(MODELS[0], 32, 2), (MODELS[0], 512, 2), (MODELS[2], 512, 2), (MODELS[2], 32, 2), (MODELS[2], 512, 1)]:
+        for case in [
+            (MODELS[0], 32, 2),
+            (MODELS[0], 512, 2),
+            (MODELS[2], 512, 2),
+            (MODELS[2], 32, 2),
+            (MODELS[2], 512, 1),
+        ]:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 copies = pool.apply(copies_per_chain, case)
-            print(f"| {'-'.join(map(str, case[0]))} | {case[1]} | {case[2]} | {copies:.1f} |", flush=True)
+            print(
+                f"| {'-'.join(map(str, case[0]))} | {case[1]} | {case[2]} | {copies:.1f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

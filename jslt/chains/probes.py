@@ -26,6 +26,7 @@ class Gauges(NamedTuple):
     virial: jax.Array  # (w − ŵ)·∇U, whose mean at equilibrium is the dimension
     spread: jax.Array  # ‖w − ŵ‖²
     heat: jax.Array
+    noise_heat: jax.Array
     possible_heat: jax.Array
 
 
@@ -64,7 +65,9 @@ def read_gauges(
     pull = trees.add(prior_slope(mode), -1.0, prior_slope(position))
     per_pass = batches.batches_per_pass(posterior.data, batch_size)
     heats = map(jnp.asarray, heat(sampler, state, gradient, pull, noise, per_pass))
-    return Gauges(curvature, noise, trees.dot(offset, gradient), trees.dot(offset, offset), *heats), stiffest
+    return Gauges(
+        curvature, noise, trees.dot(offset, gradient), trees.dot(offset, offset), *heats
+    ), stiffest
 
 
 def energy_hessian(
@@ -79,7 +82,9 @@ def energy_hessian(
 
     def gradient(nudge: jax.Array) -> jax.Array:
         zero = jnp.zeros_like(position)
-        return accumulate(posterior, position + nudge, zero, posterior.nbeta, key, batch_size, count)[1]
+        return accumulate(
+            posterior, position + nudge, zero, posterior.nbeta, key, batch_size, count
+        )[1]
 
     nudges = reach * jnp.eye(len(position), dtype=position.dtype)
     ahead, behind = jnp.split(jax.lax.map(gradient, jnp.concatenate([nudges, -nudges])), 2)

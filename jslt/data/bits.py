@@ -66,5 +66,7 @@ def _top_bits(key: jax.Array, like: PyTree, *streams: int) -> PyTree:
     shifts = jnp.arange(32, dtype=jnp.uint32)[None, :, None]
     return structure.unflatten(
         (own.reshape(-1, 1, columns) << shifts).reshape(-1, columns)[:rows].reshape(leaf.shape)
-        for leaf, (rows, columns), own in zip(leaves, tables, jnp.split(packed, np.cumsum(counts)[:-1]), strict=True)
+        for leaf, (rows, columns), own in zip(
+            leaves, tables, jnp.split(packed, np.cumsum(counts)[:-1]), strict=True
+        )
     )

@@ -76,7 +76,9 @@ def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype) -> jax.Array:
         )
     stored = np.asarray(array)
     # The extremes show any fault, and need no scratch array the size of the data.
-    if values.size and not all(np.isfinite(f(stored)) and (floating or f(stored) == f(values)) for f in (np.min, np.max)):
+    if values.size and not all(
+        np.isfinite(f(stored)) and (floating or f(stored) == f(values)) for f in (np.min, np.max)
+    ):
         bad = ~np.isfinite(stored) if floating else stored != values
         where = np.unravel_index(bad.argmax(), bad.shape)
         overflow = f", which {array.dtype} cannot hold" if np.isfinite(values[where]) else ""

@@ -2,11 +2,10 @@
 
 import dataclasses
 import html
-from typing import Any
 
 from jslt.estimators.averages import Measurement
 from jslt.estimators.llc import Diagnostics
-from jslt.estimators.traces import Window
+from jslt.estimators.traces import Traces
 from jslt.estimators.verdict import Problem
 from jslt.samplers.protocol import Sampler
 
@@ -40,7 +39,7 @@ class Estimate:
     gradient_evaluations: int
     settings: Settings
     diagnostics: Diagnostics | None
-    traces: Window
+    traces: Traces
 
     @property
     def reliable(self) -> bool:
@@ -61,7 +60,9 @@ class Estimate:
     def _repr_html_(self) -> str:
         rows = self._rows() + [(f"⚠ {p.name}", f"{p.cause} {p.fix}") for p in self.problems]
         cell = '<td style="text-align: left">{}</td>'
-        body = "".join(f"<tr>{''.join(cell.format(html.escape(x)) for x in row)}</tr>" for row in rows)
+        body = "".join(
+            f"<tr>{''.join(cell.format(html.escape(x)) for x in row)}</tr>" for row in rows
+        )
         return f"<b>{html.escape(self._headline())}</b><table>{body}</table>"
 
     def _headline(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jslt.estimators import baseline_free
 from jslt.estimators.averages import Measurement, average, blocks, r_hat
-from jslt.estimators.traces import Window, between
+from jslt.estimators.traces import Traces, between
 
 BURN_IN = 0.5  # the share of the run that is dropped
 HEAT_DOUBT = 0.2  # the share of the heat correction that may be wrong, off a quadratic
@@ -15,14 +15,15 @@ FAR = 1000.0  # squared travel, in thermal widths, beyond which a steady estimat
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class Setup:
     """What the estimator must know of the problem and the sampler."""
 
     dimension: int
     localization: float
     thermal_width: float
+    prior_energy: float  # the mean energy if the localization alone held the chains
     precision: float
-    adjusted: bool  # a Metropolis test removes all bias
+    epsilon: float  # of the floating-point type
     accounted_for: bool  # the heat formula covers all bias on a quadratic
 
 
@@ -33,8 +34,10 @@ class Diagnostics:
     monte_carlo_error: float
     drift_error: float  # the bias that is left if the estimate is still moving
     heat_error: float  # the bias that may be left by the step size and gradient noise
-    baseline_error: float  # from rounding, and from not having found the mode exactly
+    mode_error: float  # from not having found the mode exactly
+    rounding_error: float
     heat: float  # what was subtracted from the mean energy
+    data_share: float  # of the curvature, against the localization's, where the loss varies
     drift: Measurement  # the second half of the run less the quarter before it
     virial_ratio: Measurement  # E[(w − ŵ)·∇U] / d: one at equilibrium
     explored: bool  # at equilibrium, or steady although the chains have travelled far
@@ -43,37 +46,52 @@ class Diagnostics:
 
     @property
     def stderr(self) -> float:
-        return math.hypot(self.monte_carlo_error, self.drift_error, self.heat_error, self.baseline_error)
+        return math.hypot(
+            self.monte_carlo_error,
+            self.drift_error,
+            self.heat_error,
+            self.mode_error,
+            self.rounding_error,
+        )
 
 
 def local_learning_coefficient(
-    record: Window, setting: Setting, baseline_error: float
+    record: Traces, setup: Setup, mode_error: float, rounding: float
 ) -> tuple[float, Diagnostics]:
-    kept = Window(*(between(series, BURN_IN) for series in record))
-    earlier = Window(*(between(series, BURN_IN / 2, BURN_IN) for series in record))
+    kept = Traces(*(between(series, BURN_IN) for series in record))
+    earlier = Traces(*(between(series, BURN_IN / 2, BURN_IN) for series in record))
     virial = average(kept.virial - 2 * _like(kept.virial, kept.heat))
-    deficit = setting.dimension - virial.value
+    deficit = setup.dimension - virial.value
+
+    # A direction of curvature a adds a / 2γ to the prior's energy and a / 2(a + γ) to the answer.
+    # Their ratio gives the loss's share a / (a + γ), averaged as gradient noise weighs it.
+    rough = float(kept.energy.mean() - kept.heat.mean())
+    data_share = (
+        0.0 if setup.prior_energy <= max(rough, 0) else 1 - max(rough, 0) / setup.prior_energy
+    )
+
+    def heat_in_energy(part: Traces) -> np.ndarray:
+        return part.heat - (1 - data_share) * part.noise_heat
 
     weight = 0.0
     if kept.virial.shape == kept.energy.shape and abs(deficit) < 4 * virial.stderr:
         weight = _control_weight(kept)
 
-    def corrected(part: Window) -> Measurement:
-        heat = _like(part.energy, part.heat)
-        control = weight * (part.virial - 2 * heat - setting.dimension) if weight else 0.0
+    def corrected(part: Traces) -> Measurement:
+        heat, total = _like(part.energy, heat_in_energy(part)), _like(part.energy, part.heat)
+        control = weight * (part.virial - 2 * total - setup.dimension) if weight else 0.0
         return average(part.energy - heat - control)
 
     estimate, before = corrected(kept), corrected(earlier)
     drift = Measurement(estimate.value - before.value, math.hypot(estimate.stderr, before.stderr))
 
     # Directions that are short of equilibrium owe the virial one each, and hold the distance.
-    owed = deficit - 2 * virial.stderr - 2 * setting.precision * abs(estimate.value)
-    far = min(FAR * setting.thermal_width**2, 1 / setting.localization)
+    owed = deficit - 2 * virial.stderr - 2 * setup.precision * abs(estimate.value)
+    far = min(FAR * setup.thermal_width**2, 1 / setup.localization)
     explored = owed <= float((kept.distance**2).mean()) / far
 
-    heat = float(kept.heat.mean())
-    heat_error = HEAT_DOUBT * abs(heat) + float(kept.possible_heat.mean())
-    if not setting.accounted_for:  # on a quadratic, the bias of U is half that of the virial
+    heat_error = HEAT_DOUBT * abs(float(kept.heat.mean())) + float(kept.possible_heat.mean())
+    if not setup.accounted_for:  # on a quadratic, the bias of U is half that of the virial
         heat_error += math.hypot(deficit, virial.stderr) / 2
 
     # What nears its limit as 1 / time has one more drift to go. At equilibrium that counts only
@@ -87,20 +105,24 @@ def local_learning_coefficient(
         monte_carlo_error=estimate.stderr,
         drift_error=drift_error,
         heat_error=heat_error,
-        baseline_error=baseline_error,
-        heat=heat,
+        mode_error=mode_error,
+        # Rounding inside the loss cannot be seen from here: trust half of the digits.
+        rounding_error=rounding + math.sqrt(setup.epsilon) * abs(estimate.value),
+        heat=float(heat_in_energy(kept).mean()),
+        data_share=data_share,
         drift=drift,
-        virial_ratio=Measurement(*(x / setting.dimension for x in virial)),
+        virial_ratio=Measurement(*(x / setup.dimension for x in virial)),
         explored=explored,
         r_hat=r_hat(kept.energy),
         effective_draws=float(kept.energy.var()) / raw.stderr**2 if raw.stderr else 0.0,
     )
 
 
-def baseline_free_estimates(record: Window, value: float) -> tuple[Measurement, Measurement]:
+def baseline_free_estimates(
+    record: Traces, value: float, heat: float
+) -> tuple[Measurement, Measurement]:
     """λ from the variance and from two temperatures. Heat scales both as temperature squared."""
     energy, noise = between(record.energy, BURN_IN), between(record.energy_noise, BURN_IN)
-    heat = float(between(record.heat, BURN_IN).mean())
     cooling = (value / (value + heat)) ** 2 if value > 0 and heat > 0 else 1.0
 
     def cooled(raw: Measurement) -> Measurement:
@@ -113,7 +135,7 @@ def baseline_free_estimates(record: Window, value: float) -> tuple[Measurement, 
     )
 
 
-def _control_weight(kept: Window) -> float:
+def _control_weight(kept: Traces) -> float:
     """The multiple of the virial, whose mean is known, that best cancels the energy's noise."""
     covariance = np.cov(blocks(kept.energy).ravel(), blocks(kept.virial).ravel())
     return float(covariance[0, 1] / covariance[1, 1])

@@ -5,19 +5,22 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Window(NamedTuple):
-    """A stretch of a run, or all of it. Every array is (chains, readings), evenly spaced."""
+class Traces(NamedTuple):
+    """A window of a run, or all of it. Every array is (chains, readings), evenly spaced."""
 
     energy: np.ndarray  # nβ(L − L(ŵ)) at each draw, heat included
     energy_noise: np.ndarray  # the variance that minibatches add to each energy
     virial: np.ndarray  # (w − ŵ)·∇U, whose mean at equilibrium is the dimension
     heat: np.ndarray  # what the sampler's step and gradient noise add to the energy
+    noise_heat: np.ndarray  # the part of it that is due to gradient noise
     possible_heat: np.ndarray  # a bound on any heat beyond that
     distance: np.ndarray  # ‖w − ŵ‖
 
 
-def join(windows: list[Window]) -> Window:
-    return Window(*(np.concatenate(parts, axis=1, dtype=float) for parts in zip(*windows, strict=True)))
+def join(windows: list[Traces]) -> Traces:
+    return Traces(
+        *(np.concatenate(parts, axis=1, dtype=float) for parts in zip(*windows, strict=True))
+    )
 
 
 def between(series: np.ndarray, start: float, stop: float = 1.0) -> np.ndarray:

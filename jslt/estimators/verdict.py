@@ -1,13 +1,13 @@
 """Name what is wrong with an estimate, and what to change."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from jslt.estimators.averages import Measurement
-from jslt.estimators.llc import BURN_IN, Diagnostics, Setting
-from jslt.estimators.traces import Window, between
+from jslt.estimators.llc import BURN_IN, Diagnostics
+from jslt.estimators.traces import Traces, between
 
 LEAST_EFFECTIVE_DRAWS = 50
 LEAST_DATA_SHARE = 0.2
@@ -26,23 +26,27 @@ class Problem:
 
 
 # A longer run does not cure these.
-LASTING = {"overheated", "localization dominates", "left the basin"}
+LASTING = {"overheated", "localization dominates", "rounding", "mode not found"}
 
 
-def judge(
-    record: Window, value: float, found: Diagnostics, variance: Measurement, setting: Setting
-) -> Iterator[Problem]:
-    allowed = setting.precision * abs(value)
+def judge(record: Traces, value: float, found: Diagnostics, precision: float) -> Iterator[Problem]:
+    allowed = precision * abs(value)
     energy = between(record.energy, BURN_IN)
     longer = "Raise max_steps, or the step size if you set one."
 
     spreads = energy.std(axis=1)
     stuck = np.flatnonzero(spreads < 0.01 * np.median(spreads))
     if stuck.size:
-        yield Problem("not mixed", f"Chain {stuck[0]} is stuck.", "Lower the step size, or raise localization.")
-    elif spreads.any() and (
-        found.effective_draws < LEAST_EFFECTIVE_DRAWS or found.r_hat > 1.1
-    ) and energy.std() > allowed:
+        yield Problem(
+            "not mixed",
+            f"Chain {stuck[0]} is stuck.",
+            "Lower the step size, or raise localization.",
+        )
+    elif (
+        spreads.any()
+        and (found.effective_draws < LEAST_EFFECTIVE_DRAWS or found.r_hat > 1.1)
+        and energy.std() > allowed
+    ):
         yield Problem(
             "not mixed",
             f"R-hat is {found.r_hat:.2f}, with {found.effective_draws:.0f} effective draws.",
@@ -68,9 +72,19 @@ def judge(
             f"of up to {found.heat_error:.2g} once that is subtracted.",
             "Lower the step size, raise batch_size, or leave the sampler to jslt.",
         )
-    # A direction in which the data has the share s of the curvature adds s/2 to the mean and
-    # s²/2 to the variance.
-    if found.explored and variance.value + 3 * variance.stderr <= LEAST_DATA_SHARE * value:
+    if found.mode_error > max(allowed, found.monte_carlo_error):
+        yield Problem(
+            "mode not found",
+            f"The baseline, the loss at the mode, is uncertain by {found.mode_error:.2g} nats.",
+            "Raise max_steps: the search takes passes over all the data. Or raise localization.",
+        )
+    if found.rounding_error > max(0.7 * allowed, found.monte_carlo_error):
+        yield Problem(
+            "rounding",
+            f"Floating-point rounding may shift the estimate by {found.rounding_error:.2g}.",
+            "Take any large constant out of the loss or the weights, or work in float64.",
+        )
+    if found.explored and found.data_share < LEAST_DATA_SHARE:
         yield Problem(
             "localization dominates",
             "The localization, not the loss, holds the chains in nearly every direction.",
@@ -78,7 +92,30 @@ def judge(
         )
 
 
-def divergence(window: Window, first_draw: int, dimension: int) -> Problem | None:
+def is_final(
+    value: float, found: Diagnostics | None, problems: tuple[Problem, ...], precision: float
+) -> bool:
+    """Whether more steps are needless, or useless."""
+    assert found is not None
+    allowed = precision * abs(value)
+    if not problems:
+        # An error that is itself estimated would stop the run whenever it came out too small.
+        return math.hypot(found.stderr, found.monte_carlo_error) <= allowed
+    floor = max(allowed, found.heat_error / 2, found.rounding_error)
+    settled = math.hypot(found.monte_carlo_error, found.drift_error) <= floor
+    return settled and all(problem.name in LASTING for problem in problems)
+
+
+def left_the_basin(chain: int, drop: float) -> Problem:
+    return Problem(
+        "left the basin",
+        f"Chain {chain} reached ground {drop:.3g} nats below the mode next to params: either "
+        "params is on a saddle, or a deeper basin is within reach.",
+        "Train further, or raise localization.",
+    )
+
+
+def divergence(window: Traces, first_draw: int, dimension: int) -> Problem | None:
     """The first chain whose energy is not finite, or is beyond any thermal fluctuation."""
     with np.errstate(invalid="ignore"):
         lost = ~(np.abs(window.energy) < 1e6 * dimension + 1e9)
@@ -94,11 +131,11 @@ def divergence(window: Window, first_draw: int, dimension: int) -> Problem | Non
     )
 
 
-def out_of_steps(value: float, stderr: float, precision: float, max_steps: int) -> Problem:
-    cause = f"max_steps = {max_steps:,} ended the run before it could be judged."
-    if stderr > precision * abs(value) > 0:
+def out_of_steps(value: float, stderr: float, precision: float, steps: int) -> Problem:
+    cause = f"The run ended after {steps:,} steps, too soon to be judged."
+    if math.inf > stderr > precision * abs(value) > 0:
         cause = (
-            f"max_steps = {max_steps:,} ended the run at a relative error of "
+            f"The run ended after {steps:,} steps at a relative error of "
             f"{100 * stderr / abs(value):.2g}%, not the {100 * precision:.2g}% asked for."
         )
     return Problem("out of steps", cause, "Raise max_steps, or ask for a coarser precision.")

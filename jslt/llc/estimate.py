@@ -1,7 +1,6 @@
 """`estimate_llc`."""
 
 import contextlib
-import dataclasses
 
 import jax
 
@@ -66,7 +65,7 @@ def estimate_llc(
         batch_size = _check_sampler(sampler, batch_size)
 
     with reporter(progress) as report:
-        report("checking the problem", 0.0)
+        report("checking the problem", None)
         target = prepare(loss_fn, params, data, mask, nbeta, batch_size)
         target.localize(localization or default_localization(target))
         run = plan_run(

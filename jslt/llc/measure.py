@@ -1,157 +1,162 @@
 """The host loop: find the mode, sample until the estimate is good enough, give the verdict."""
 
+import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
+from jslt.data import trees
 from jslt.estimators import traces, verdict
 from jslt.estimators.averages import Measurement
 from jslt.estimators.estimate import Estimate, Settings
-from jslt.estimators.llc import Diagnostics, Setting, baseline_free_estimates, local_learning_coefficient
-from jslt.estimators.traces import Window
+from jslt.estimators.llc import (
+    Diagnostics,
+    Setup,
+    baseline_free_estimates,
+    local_learning_coefficient,
+)
+from jslt.estimators.traces import Traces
 from jslt.estimators.verdict import Problem
 from jslt.llc.progress import Report
-from jslt.samplers.heat import is_accounted_for, is_adjusted
-from jslt.tuning.mode import BadGradientError, Mode, find_mode
+from jslt.samplers.heat import is_accounted_for
+from jslt.tuning.baseline import Baseline
 from jslt.tuning.runs import WINDOW, Run
-from jslt.tuning.target import explain_bad_gradient
+from jslt.tuning.widths import prior_energy
 
-LEAST_WINDOWS = 16
+LEAST_WINDOWS = 16  # before a verdict of reliable
+MOST_DRAWS = 2**24  # over all chains, which bounds the traces' memory
 GROWTH = 1.25  # of the run between two looks at the estimate
 UNKNOWN = Measurement(math.nan, math.nan)
 
 
 class Measurer:
     def __init__(self, run: Run, precision: float, report: Report) -> None:
-        self.run, self.target, self.report = run, run.target, report
-        self.setting = Setting(
+        self.run, self.target, self.precision, self.report = run, run.target, precision, report
+        self.setup = Setup(
             run.target.dimension,
             run.target.localization,
             run.frame.thermal_width,
+            prior_energy(run.target),
             precision,
-            is_adjusted(run.sampler),
+            float(np.finfo(trees.dtype(run.target.center)).eps),
             is_accounted_for(run.sampler),
         )
-        self.windows: list[Window] = []
-        self.mode = Mode(run.frame.origin, 0.0, 0.0, math.inf, 0)
-        self.rebased = 0.0  # the energy of the centre above the posterior's baseline
+        self.baseline = Baseline(run, on_pass=lambda: report("descending to the mode", None))
+        self.windows: list[Traces] = []
 
     def measure(self) -> Estimate:
         try:
-            self._start()
+            # A first guess at the answer's size; `refine` makes up for one that was too large.
+            self.baseline.find(self.precision * max(self.target.dimension / 5000, 0.02))
+            self.report("warming up", None)
+            self.run.start()
             return self._sample()
         except KeyboardInterrupt:
             if not self.windows:
                 raise
-            return self._estimate(verdict.INTERRUPTED)
-
-    def _start(self) -> None:
-        try:
-            mode = self._search(self.setting.precision * max(self.target.dimension / 5000, 0.02))
-        except BadGradientError:
-            raise explain_bad_gradient(self.target) from None
-        self.run.frame.move_origin(mode.position)
-        self.rebased = -mode.energy
-        self.mode = mode._replace(position=self.run.frame.origin, energy=0.0)
-        self.report("warming up", 0.0)
-        self.run.start()
-
-    def _search(self, tolerance: float) -> Mode:
-        run, frame, target = self.run, self.run.frame, self.target
-        chains = run.ensemble.chains
-        mode = find_mode(
-            frame.posterior,
-            self.mode.position,
-            batch_size=target.batch_size,
-            width=frame.width,
-            least_curvature=frame.least_curvature,
-            tolerance=tolerance,
-            max_passes=min(int(run.steps_left * chains / 4 / target.per_pass), 5000),
-            memory=int(np.clip(2 * chains - 2, 1, 12)),
-            on_pass=lambda: self.report("finding the mode", 0.0),
-        )
-        target.gradients += mode.passes * target.per_pass
-        return mode
+            return self._with(self._look(), verdict.INTERRUPTED)
 
     def _sample(self) -> Estimate:
         run, next_look = self.run, 4
-        while (window := run.next_window()) is not None:
+        while len(self.windows) * WINDOW * run.ensemble.chains < MOST_DRAWS:
+            if (window := run.next_window()) is None:
+                break
+            diverged = verdict.divergence(window, len(self.windows) * WINDOW, self.target.dimension)
             self.windows.append(window)
-            first_draw = (len(self.windows) - 1) * WINDOW
-            if diverged := verdict.divergence(window, first_draw, self.target.dimension):
-                return self._result(UNKNOWN, [diverged])
+            if diverged:
+                return self._estimate(UNKNOWN, [diverged])
             if len(self.windows) < next_look:
                 continue
             next_look = 4 * math.ceil(GROWTH * len(self.windows) / 4)
-            estimate = self._estimate()
-            if len(self.windows) >= LEAST_WINDOWS and self._is_final(estimate):
-                return estimate
-        return self._estimate(out_of_steps=True)
+            estimate = self._look()
+            if len(self.windows) < LEAST_WINDOWS:
+                continue
+            if self.baseline.refine(self.precision * abs(estimate.value) / 10):
+                estimate = self._look()
+            if verdict.is_final(
+                estimate.value, estimate.diagnostics, estimate.problems, self.precision
+            ):
+                return self._with(estimate, self._lower_ground(estimate))
+            if estimate.value < 0 and (problem := self._lower_ground(estimate)):
+                return self._with(estimate, problem)
 
-    def _is_final(self, estimate: Estimate) -> bool:
-        found, allowed = estimate.diagnostics, self.setting.precision * abs(estimate.value)
-        assert found is not None
-        names = {problem.name for problem in estimate.problems}
-        if names and names <= verdict.LASTING:
-            return math.hypot(found.monte_carlo_error, found.drift_error) <= max(allowed, found.heat_error / 2)
-        # An error that is itself estimated would stop the run whenever it came out too small.
-        return not names and math.hypot(estimate.stderr, found.monte_carlo_error) <= allowed
+        estimate = self._look()
+        estimate = self._with(estimate, self._lower_ground(estimate))
+        if len(self.windows) >= LEAST_WINDOWS and estimate.stderr <= self.precision * abs(
+            estimate.value
+        ):
+            return estimate
+        return self._with(
+            estimate,
+            verdict.out_of_steps(estimate.value, estimate.stderr, self.precision, estimate.steps),
+        )
 
-    def _estimate(self, *problems: Problem, out_of_steps: bool = False) -> Estimate:
-        precision, max_steps = self.setting.precision, self.run.max_steps
+    def _lower_ground(self, estimate: Estimate) -> Problem | None:
         if not self.windows:
-            return self._result(UNKNOWN, [verdict.out_of_steps(*UNKNOWN, precision, max_steps)])
-        record = self._record()
-        value, found = local_learning_coefficient(record, self.setting, self.mode.error)
-        if len(self.windows) >= LEAST_WINDOWS and not (problems or out_of_steps) and self.mode.error > precision * abs(value) / 4 > 0:
-            self.mode = self._search(precision * abs(value) / 10)
-            record = self._record()
-            value, found = local_learning_coefficient(record, self.setting, self.mode.error)
-        free = baseline_free_estimates(record, value)
-        named = [*problems, *verdict.judge(record, value, found, free[0], self.setting)]
-        if out_of_steps and (len(self.windows) < LEAST_WINDOWS or not found.stderr <= precision * abs(value)):
-            named.append(verdict.out_of_steps(value, found.stderr, precision, max_steps))
+            return None
+        lowest = int(self.windows[-1].energy.mean(axis=1).argmin())
+        drop = self.baseline.drop_below(lowest, self.precision * abs(estimate.value))
+        return verdict.left_the_basin(lowest, drop) if drop else None
+
+    def _look(self) -> Estimate:
+        """The estimate so far."""
+        if not self.windows:
+            return self._estimate(UNKNOWN, [])
+        record, baseline = self._traces(), self.baseline
+        value, found = local_learning_coefficient(
+            record, self.setup, baseline.mode.error, baseline.rounding()
+        )
+        free = baseline_free_estimates(record, value, found.heat)
+        problems = list(verdict.judge(record, value, found, self.precision))
         measured = Measurement(value, found.stderr)
-        done = min((precision * value / found.stderr) ** 2, 1.0) if found.stderr else 0.0
+        done = min(abs(self.precision * value / found.stderr), 1.0) ** 2 if found.stderr else 0.0
         self.report(f"LLC {measured} after {self.run.steps:,.0f} steps", done)
-        import os
-        if os.environ.get("DEBUG"): print("LOOK", len(self.windows), int(self.run.steps), measured, f"mc {found.monte_carlo_error:.2g} drift {found.drift} heat {found.heat:.3g} base {found.baseline_error:.2g} vir {found.virial_ratio} rhat {found.r_hat:.2f} ess {found.effective_draws:.0f} var {free[0]} r {record.distance[:,-1].mean():.3g}", [p.name for p in named], self.run.sampler if self.setting.adjusted else "", flush=True)
-        return self._result(measured, named, found, free)
+        return self._estimate(measured, problems, found, free, record)
 
-    def _record(self) -> Window:
+    def _traces(self) -> Traces:
         if not self.windows:
-            return Window(*[np.empty((self.run.ensemble.chains, 0))] * len(Window._fields))
+            return Traces(*[np.empty((self.run.ensemble.chains, 0))] * len(Traces._fields))
         record = traces.join(self.windows)
-        return record._replace(energy=record.energy - self.mode.energy)
+        return record._replace(energy=record.energy - self.baseline.mode.energy)
 
-    def _result(
+    def _estimate(
         self,
         measured: Measurement,
         problems: list[Problem],
         diagnostics: Diagnostics | None = None,
         free: tuple[Measurement, Measurement] = (UNKNOWN, UNKNOWN),
+        record: Traces | None = None,
     ) -> Estimate:
         run, target = self.run, self.target
         return Estimate(
             value=measured.value,
             stderr=measured.stderr,
             problems=tuple(problems),
-            descent=self.rebased - self.mode.energy,
+            descent=self.baseline.descent,
             from_variance=free[0],
             from_two_temperatures=free[1],
             dimension=target.dimension,
-            steps=math.ceil(run.steps),
-            gradient_evaluations=target.gradients * target.batch_size,
             settings=Settings(
-                target.nbeta,
-                target.localization,
-                self.setting.precision,
-                run.max_steps,
-                run.ensemble.chains,
-                target.batch_size,
-                run.sampler,
-                run.frame.name,
+                nbeta=target.nbeta,
+                localization=target.localization,
+                precision=self.precision,
+                max_steps=run.max_steps,
+                chains=run.ensemble.chains,
+                batch_size=target.batch_size,
+                sampler=run.sampler,
+                preconditioner=run.frame.name,
             ),
             diagnostics=diagnostics,
-            traces=self._record(),
+            traces=record or self._traces(),
+            **self._cost(),
         )
+
+    def _with(self, estimate: Estimate, problem: Problem | None) -> Estimate:
+        """The estimate with one more problem, if any, and with the cost as it now stands."""
+        problems = estimate.problems + ((problem,) if problem else ())
+        return dataclasses.replace(estimate, problems=problems, **self._cost())
+
+    def _cost(self) -> dict[str, Any]:
+        evaluations = self.target.gradients * self.target.batch_size
+        return {"steps": math.ceil(self.run.steps), "gradient_evaluations": evaluations}

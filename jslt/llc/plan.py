@@ -8,7 +8,8 @@ import dataclasses
 import jax
 import numpy as np
 
-from jslt.samplers.protocol import Sampler
+from jslt.data import memory, trees
+from jslt.samplers.protocol import Sampler, batch_rows
 from jslt.tuning.ensemble import Ensemble
 from jslt.tuning.exact import ExactRun
 from jslt.tuning.frames import Frame, WhitenedFrame
@@ -17,6 +18,7 @@ from jslt.tuning.runs import Run
 from jslt.tuning.target import DENSE_LIMIT, LARGE, Target
 
 SMALL = 2**19  # rows × numbers a row, up to which exact HMC beats minibatches
+COPIES = 8  # of the weights, that a chain may hold
 HEAT_PER_PRECISION = 3.0  # so that the doubt about the heat takes 60% of the error allowed
 
 
@@ -32,25 +34,42 @@ def plan_run(
     sampler: Sampler | None,
 ) -> Run:
     """`minibatches` says that the user asked for batches smaller than the data."""
-    on_cpu = jax.default_backend() == "cpu"
-    work = target.rows * max(target.dimension, target.activations)
-    dense = sampler is None and target.dimension <= DENSE_LIMIT
-
-    if dense and work <= SMALL and not minibatches:
+    on_cpu, dimension = jax.default_backend() == "cpu", target.dimension
+    row_work = max(dimension, target.activations)
+    exact = (
+        sampler is None
+        and not minibatches
+        and dimension <= DENSE_LIMIT
+        and target.rows * row_work <= SMALL
+    )
+    if exact:
         target.batch_size = target.rows
-        chains = chains or int(np.clip(2 ** int(np.log2(SMALL / work)), 8, 256))
-        group = chains // 2 if on_cpu and chains % 2 == 0 else chains
-        ensemble = Ensemble(key, chains, group, threaded=on_cpu)
-        return ExactRun(WhitenedFrame(target, thermal_width), ensemble, max_steps or 2_000_000)
+    if sampler is not None and hasattr(sampler, "batch_size"):
+        sampler = dataclasses.replace(sampler, batch_size=target.batch_size)  # type: ignore[type-var]
+    rows = target.batch_size if sampler is None else batch_rows(sampler, target.posterior)
 
-    chains = chains or (2 if target.dimension > LARGE else 4)
+    # Tiny gradients cost less than their dispatch, so many chains share one.
+    tiny = exact or (sampler is not None and dimension <= DENSE_LIMIT and rows * row_work <= SMALL)
+    if tiny:
+        chains = chains or int(np.clip(2 ** int(np.log2(SMALL / (rows * row_work))), 8, 256))
+        group = chains // 2 if on_cpu and chains % 2 == 0 else chains
+    else:
+        chains = chains or (2 if dimension > LARGE else 4)
+        group = 1 if on_cpu else chains
     # XLA spreads a large batch over the cores by itself, and each thread would hold its own.
-    threaded = on_cpu and target.batch_size * target.activations < max(SMALL, target.dimension)
-    ensemble = Ensemble(key, chains, 1 if on_cpu else chains, threaded)
-    frame = (WhitenedFrame if dense else Frame)(target, thermal_width)
-    max_steps = max_steps or max(1_000_000, 20_000 * target.per_pass)
-    if sampler is None:
-        return LangevinRun(frame, ensemble, max_steps, min(HEAT_PER_PRECISION * precision, 0.15))
-    if hasattr(sampler, "batch_size"):
-        sampler = dataclasses.replace(sampler, batch_size=target.batch_size)
-    return Run(frame, ensemble, sampler, max_steps)
+    threaded = on_cpu and (tiny or rows * target.activations < max(SMALL, dimension))
+    memory.require(
+        chains * COPIES * dimension * trees.dtype(target.center).itemsize
+        + group * rows * target.bytes_per_row,
+        f"{chains:,} chains on {rows:,} rows at a time",
+        "Lower chains, take minibatches, or sample fewer weights with mask.",
+    )
+
+    ensemble = Ensemble(key, chains, group, threaded)
+    max_steps = max_steps or max(2_000_000 if exact else 1_000_000, 20_000 * target.per_pass)
+    if exact:
+        return ExactRun(WhitenedFrame(target, thermal_width), ensemble, max_steps)
+    if sampler is not None:
+        return Run(Frame(target, thermal_width), ensemble, sampler, max_steps)
+    frame = (WhitenedFrame if dimension <= DENSE_LIMIT else Frame)(target, thermal_width)
+    return LangevinRun(frame, ensemble, max_steps, min(HEAT_PER_PRECISION * precision, 0.15))

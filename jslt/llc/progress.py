@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-Report = Callable[[str, float], None]  # what is happening, and the share of the work done
+Report = Callable[
+    [str, float | None], None
+]  # what is happening, and the share of the work done if it has changed
 
 
 @contextlib.contextmanager
@@ -17,14 +19,19 @@ def reporter(show: bool | None) -> Iterator[Report]:
     if not (live if show is None else show):
         yield lambda text, done: None
     elif live:
-        columns = SpinnerColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}")
+        columns = (
+            SpinnerColumn(),
+            BarColumn(20),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}"),
+        )
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task("starting", total=1.0)
             yield lambda text, done: bar.update(task, description=text, completed=done)
     else:
         shown = set()
 
-        def log(text: str, done: float) -> None:
+        def log(text: str, done: float | None) -> None:
             if text not in shown:
                 shown.add(text)
                 console.print(text, highlight=False, markup=False)

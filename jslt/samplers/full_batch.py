@@ -107,7 +107,11 @@ class NUTS:
         self, key: jax.Array, state: TunedState, posterior: Posterior
     ) -> tuple[TunedState, Info]:
         inner, info = blackjax.nuts.build_kernel()(
-            key, state.inner, posterior, max_num_doublings=self.max_doublings, **_settings(self, state)
+            key,
+            state.inner,
+            posterior,
+            max_num_doublings=self.max_doublings,
+            **_settings(self, state),
         )
         report = full_batch_info(
             state.inner, posterior, info.num_integration_steps, info.acceptance_rate
@@ -152,7 +156,9 @@ class MCLMC:
         self, key: jax.Array, state: TunedState, posterior: Posterior
     ) -> tuple[TunedState, Info]:
         inner, info = blackjax.mclmc.build_kernel()(key, state.inner, posterior, **state.settings)
-        return state._replace(inner=inner), full_batch_info(state.inner, posterior, 2, info.nonans * 1.0)
+        return state._replace(inner=inner), full_batch_info(
+            state.inner, posterior, 2, info.nonans * 1.0
+        )
 
 
 def _window_adaptation(

@@ -18,18 +18,14 @@ from jslt.samplers.sgnht import SGNHT
 
 
 class Heat(NamedTuple):
-    known: jax.Array | float = 0.0  # to be subtracted
-    possible: jax.Array | float = 0.0  # a bound, which can only widen the error bar
-
-
-def is_adjusted(sampler: Sampler) -> bool:
-    """Whether a Metropolis test removes all bias."""
-    return isinstance(sampler, MALA | HMC | NUTS)
+    total: jax.Array | float = 0.0
+    from_noise: jax.Array | float = 0.0  # the part of the total that the prior takes a share of
+    possible: jax.Array | float = 0.0  # a bound on any more, which can only widen the error bar
 
 
 def is_accounted_for(sampler: Sampler) -> bool:
-    """Whether `heat` covers all of the sampler's bias on a quadratic."""
-    return is_adjusted(sampler) or isinstance(sampler, SGLD | KineticLangevin)
+    """Whether `heat` covers all of the sampler's bias on a quadratic, if it has any."""
+    return isinstance(sampler, MALA | HMC | NUTS | SGLD | KineticLangevin)
 
 
 def heat(
@@ -43,9 +39,12 @@ def heat(
     match sampler:
         case KineticLangevin(step_size=h, friction=friction, batches=batches):
             noise = jnp.where(batches < per_pass, noise / batches, 0)
-            return Heat(h**2 * noise / (8 * jnp.tanh(h * friction / 2)))
+            total = h**2 * noise / (8 * jnp.tanh(h * friction / 2))
+            return Heat(total, total)
         case SGLD(step_size=size):
-            return Heat(size / 8 * trees.dot(gradient, trees.add(gradient, -1.0, pull)))
+            return Heat(
+                size / 8 * trees.dot(gradient, trees.add(gradient, -1.0, pull)), size / 8 * noise
+            )
         case RMSpropSGLD():
             scaled = jax.tree.map(jnp.multiply, sampler.step_sizes(state.mean_square), gradient)
             return Heat(trees.dot(scaled, trees.add(gradient, -1.0, pull)) / 8)

@@ -58,6 +58,8 @@ class KineticLangevin:
         """The estimate of ∇U behind a step, which the step itself never stores."""
         h = self.step_size
         kicked = trees.add(
-            trees.scale(-1.0, after.momentum), 2 / h, trees.add(after.position, -1.0, before.position)
+            trees.scale(-1.0, after.momentum),
+            2 / h,
+            trees.add(after.position, -1.0, before.position),
         )
         return trees.scale(1 / h, trees.add(before.momentum, -1.0, kicked))

@@ -45,7 +45,11 @@ class SGLD:
         else:
             # Scalars are multiplied out first: each operation on a weight shows in the timings.
             pull = jax.grad(lambda w: half_step * posterior.prior.log_prob(w))(state.position)
-            move = trees.add(bits.signs(key, pull, jnp.sqrt(self.step_size)), -half_step * posterior.nbeta, gradient)
+            move = trees.add(
+                bits.signs(key, pull, jnp.sqrt(self.step_size)),
+                -half_step * posterior.nbeta,
+                gradient,
+            )
             position = jax.tree.map(lambda w, a, b: w + (a + b), state.position, move, pull)
         return keep_in_support(posterior, state, SGLDState(position)), minibatch_info(reading)
 

@@ -30,7 +30,9 @@ class SGNHT:
         rows = batches.random_rows(key, posterior.data, self.batch_size)
         reading, gradient = loss_gradient(posterior, state.position, rows)
         ascent = trees.scale(-1.0, with_prior(posterior, state.position, gradient))
-        step_size, friction = (jnp.asarray(x, state.xi.dtype) for x in (self.step_size, self.friction))
+        step_size, friction = (
+            jnp.asarray(x, state.xi.dtype) for x in (self.step_size, self.friction)
+        )
         _, momentum, xi = sgnht_diffusion(friction)(key, *state, ascent, step_size)
         # blackjax moves with the old momentum. That is explicit Euler, which pumps energy into
         # stiff directions; moving with the new momentum is symplectic.

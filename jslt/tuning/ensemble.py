@@ -26,10 +26,19 @@ class Ensemble:
         self.key, self.chains = key, chains
         self.ids = list(np.arange(chains, dtype=np.uint32).reshape(-1, group_size))
         self.ticks = itertools.count()
-        self.pool = ThreadPoolExecutor(min(len(self.ids), os.cpu_count() or 1)) if threaded else None
+        self.pool = (
+            ThreadPoolExecutor(min(len(self.ids), os.cpu_count() or 1)) if threaded else None
+        )
         self.compiled: set[Callable[..., Any]] = set()
 
-    def map(self, program: "ChainProgram", shared: tuple[Any, ...], *groups: Groups, in_turn: bool = False, **static: Any) -> Groups:
+    def map(
+        self,
+        program: "ChainProgram",
+        shared: tuple[Any, ...],
+        *groups: Groups,
+        in_turn: bool = False,
+        **static: Any,
+    ) -> Groups:
         """Run a `chain_program` on every chain, each time with new keys.
 
         With `in_turn`, groups run one after another and so share their scratch memory.
@@ -38,11 +47,15 @@ class Ensemble:
 
         def run(ids: np.ndarray, *own: PyTree) -> PyTree:
             with jax.enable_x64(x64):  # the caller's setting may be local to its thread
-                result = program(self.key, tick, ids, shared, own[:1], own[1:], tuple(static.items()))
+                result = program(
+                    self.key, tick, ids, shared, own[:1], own[1:], tuple(static.items())
+                )
                 return jax.block_until_ready(result)
 
         jobs = list(zip(self.ids, *groups, strict=True))
-        if self.pool is None or in_turn or program not in self.compiled:  # one thread compiles for all
+        if (
+            self.pool is None or in_turn or program not in self.compiled
+        ):  # one thread compiles for all
             self.compiled.add(program)
             return [run(*job) for job in jobs]
         return list(self.pool.map(lambda job: run(*job), jobs))
@@ -62,7 +75,15 @@ def chain_program(donate: bool = False) -> Callable[[Callable[..., PyTree]], Cha
     """
 
     def decorate(function: Callable[..., PyTree]) -> ChainProgram:
-        def program(key: jax.Array, tick: jax.Array, ids: jax.Array, shared: Any, first: Any, rest: Any, static: Any) -> PyTree:
+        def program(
+            key: jax.Array,
+            tick: jax.Array,
+            ids: jax.Array,
+            shared: Any,
+            first: Any,
+            rest: Any,
+            static: Any,
+        ) -> PyTree:
             def one_chain(chain: jax.Array, *own: PyTree) -> PyTree:
                 chain_key = jax.random.fold_in(jax.random.fold_in(key, tick), chain)
                 return function(chain_key, *shared, *own, **dict(static))
@@ -70,7 +91,9 @@ def chain_program(donate: bool = False) -> Callable[[Callable[..., PyTree]], Cha
             return for_each_chain(one_chain, ids, *first, *rest)
 
         program.__name__ = function.__name__
-        return jax.jit(program, static_argnames="static", donate_argnames=("first",) if donate else ())
+        return jax.jit(
+            program, static_argnames="static", donate_argnames=("first",) if donate else ()
+        )
 
     return decorate
 

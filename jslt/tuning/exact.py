@@ -10,7 +10,7 @@ import numpy as np
 from jslt.chains.probes import Gauges
 from jslt.chains.run import Chains, advance
 from jslt.data import trees
-from jslt.estimators.traces import Window
+from jslt.estimators.traces import Traces
 from jslt.posteriors.builders import Posterior
 from jslt.samplers.full_batch import HMC
 from jslt.tuning.ensemble import Ensemble, chain_program, gather, unzip
@@ -39,23 +39,27 @@ class ExactRun(SteeredRun):
         super().restart(positions)
         self.target.gradients += self.ensemble.chains
 
-    def next_window(self) -> Window | None:
+    def next_window(self) -> Traces | None:
         affordable = int((self.steps_left - 1) // WINDOW)
         if affordable < 1:
             return None
         length = math.ceil(3 * math.sqrt(self.variances.max()) / self.sampler.step_size)
         if self.windows >= len(SHORTENINGS):
-            length = max(min(length, LONGEST_TRAJECTORY) // SHORTENINGS[self.windows % len(SHORTENINGS)], min(length, 8))
-        length = min(max(length, 2), LONGEST_TRAJECTORY, affordable, max(self.max_steps // (16 * WINDOW), 2))
+            length = max(
+                min(length, LONGEST_TRAJECTORY) // SHORTENINGS[self.windows % len(SHORTENINGS)],
+                min(length, 8),
+            )
+        length = min(
+            max(length, 2), LONGEST_TRAJECTORY, affordable, max(self.max_steps // (16 * WINDOW), 2)
+        )
         self.sampler = dataclasses.replace(self.sampler, integration_steps=length)
         shared = (self.sampler, self.frame.posterior)
         self.states, info, virial = unzip(self.ensemble.map(_move, shared, self.states))
-        info, positions = gather(info), gather(self.positions())
-        self.spend(info.gradients)
+        info, positions = self.spend(info), gather(self.positions())
         self.windows += 1
 
         none = np.zeros(len(positions))
-        gauges = Gauges(none, none, gather(virial), none, none, none)
+        gauges = Gauges(none, none, gather(virial), none, none, none, none)
         window = self.window(info, gauges, self.frame.distances(positions))
         self._steer(float(np.nan_to_num(info.acceptance).mean()), positions)
         return window
@@ -66,7 +70,9 @@ class ExactRun(SteeredRun):
         # At small steps, the share of refusals grows as the step's square.
         change = math.sqrt((1 - ACCEPTANCE) / max(1 - acceptance, 0.04))
         change *= max(min(1.0, 2 * acceptance), 0.1)
-        self.sampler = dataclasses.replace(self.sampler, step_size=self.sampler.step_size * change**gain)
+        self.sampler = dataclasses.replace(
+            self.sampler, step_size=self.sampler.step_size * change**gain
+        )
         if self.whiten():
             positions, gain = gather(self.positions()), 1.0
         self.variances += gain * ((positions**2).mean(axis=0) - self.variances)

@@ -1,9 +1,7 @@
 """The coordinates that chains move in: the weights themselves, or whitened ones."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from jslt.data import trees
 from jslt.data.parameters import Weights

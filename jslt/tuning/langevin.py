@@ -1,7 +1,7 @@
 """The default for large problems: kinetic Langevin, steered by curvature and by heat."""
 
 import dataclasses
-import math, os
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,16 @@ import numpy as np
 from jslt.chains.probes import GAUGE_GRADIENTS, Gauges
 from jslt.chains.run import Chains, advance
 from jslt.data.trees import PyTree
+from jslt.estimators.traces import Traces
 from jslt.posteriors.builders import Posterior
-from jslt.estimators.traces import Window
 from jslt.samplers.kinetic import KineticLangevin, KineticState
 from jslt.tuning.ensemble import Ensemble, chain_program, gather, unzip
 from jslt.tuning.frames import Frame, WhitenedFrame
-from jslt.tuning.target import STEP_ROWS
 from jslt.tuning.runs import WINDOW
 from jslt.tuning.steered import SteeredRun
+from jslt.tuning.target import STEP_ROWS
 
-STEP = float(os.environ.get("STEP", 1.0))  # times 1 / √(top curvature); the integrator is stable below 2
+STEP = 1.0  # times 1 / √(top curvature); the integrator is stable below 2
 DAMPING = (0.02, 0.5)  # the range of step size × friction
 RETRIES = 8
 
@@ -36,7 +36,7 @@ class LangevinRun(SteeredRun):
     def __init__(self, frame: Frame, ensemble: Ensemble, max_steps: int, heat_share: float) -> None:
         sampler = KineticLangevin(frame.width / 4, 1 / frame.width, frame.target.batch_size)
         super().__init__(frame, ensemble, sampler, max_steps)
-        self.heat_share = float(os.environ.get("HEAT", heat_share))
+        self.heat_share = heat_share
         self.longest_step = math.inf
         self.curvature = self.noise = self.spread = 0.0
         self.energy = 0.0
@@ -46,7 +46,7 @@ class LangevinRun(SteeredRun):
         self._calibrate()
         self.longest_step = 0.5 / math.sqrt(self.curvature)
 
-    def next_window(self) -> Window | None:
+    def next_window(self) -> Traces | None:
         for _ in range(RETRIES):
             affordable = int((self.steps_left - GAUGE_GRADIENTS) // WINDOW)
             if affordable < 1:
@@ -54,15 +54,14 @@ class LangevinRun(SteeredRun):
             self._steer(min(affordable, max(self.max_steps // (8 * WINDOW), 1)))
             before = self.ensemble.map(_copy_position, (), self.states)
             window, gauges = self._attempt()
-            if os.environ.get("DEBUG") and (self.windows < 20 or self.windows & (self.windows - 1) == 0 or self._blew_up(window, gauges)):
-                s = self.sampler
-                print(self.windows, f"h {s.step_size:.3g} damp {s.step_size*s.friction:.3g} k {s.batches} E {window.energy.mean():.4g} heat {window.heat.mean():.3g} curv {gauges.curvature} vir {gauges.virial.mean()/self.target.dimension:.2f} r {window.distance.mean():.3g}", self._blew_up(window, gauges))
             if not self._blew_up(window, gauges):
                 break
             self.restart(before)
             self.longest_step = self.sampler.step_size / 3
         else:
-            return window._replace(energy=np.where(np.isfinite(window.energy), window.energy, np.nan))
+            return window._replace(
+                distance=np.full_like(window.distance, np.inf)
+            )  # given up as diverged
 
         self.windows += 1
         self._learn(window, gauges)
@@ -77,23 +76,24 @@ class LangevinRun(SteeredRun):
         self.curvature = max(float(gauges.curvature.max()), self.frame.least_curvature)
         self.noise, self.spread = float(gauges.noise.mean()), float(gauges.spread.mean())
 
-    def _attempt(self) -> tuple[Window, Gauges]:
+    def _attempt(self) -> tuple[Traces, Gauges]:
         if not isinstance(self.frame, WhitenedFrame):
             info, gauges = self.move(), self.read_gauges()
             return self.window(info, gauges, np.sqrt(gauges.spread)), gauges
         shared = (self.sampler, self.frame.posterior)
         self.states, info, virial = unzip(self.ensemble.map(_move_with_virial, shared, self.states))
-        self.spend(gather(info).gradients)
         gauges, distances = self.read_gauges(), self.frame.distances(gather(self.positions()))
-        return self.window(gather(info), gauges._replace(virial=gather(virial)), distances), gauges
+        return self.window(
+            self.spend(info), gauges._replace(virial=gather(virial)), distances
+        ), gauges
 
-    def _blew_up(self, window: Window, gauges: Gauges) -> bool:
+    def _blew_up(self, window: Traces, gauges: Gauges) -> bool:
         if not (np.isfinite(window.energy).all() and np.isfinite(gauges).all()):
             return True
         unstable = self.sampler.step_size**2 * gauges.curvature.max() > 16
         return bool(unstable or window.heat.mean() > 10 * max(self.energy, self.target.dimension))
 
-    def _learn(self, window: Window, gauges: Gauges) -> None:
+    def _learn(self, window: Traces, gauges: Gauges) -> None:
         gain = max(4 / (self.windows + 3), 0.02)
         curvature, noise = float(gauges.curvature.max()), float(gauges.noise.mean())
         # Quick to follow a rise in curvature, slow to trust a fall.
@@ -114,7 +114,10 @@ class LangevinRun(SteeredRun):
         # The heat is within its share when  batches × tanh(damping / 2) ≥ demand.
         demand = step**2 * self.noise / (8 * self.heat_share * max(self.energy, 0.5))
         least = min(round(STEP_ROWS / self.target.batch_size), 8) or 1
-        per_pass, most_batches = self.target.per_pass, min(most_batches, 4 * int(self.sampler.batches))
+        per_pass, most_batches = (
+            self.target.per_pass,
+            min(most_batches, 4 * int(self.sampler.batches)),
+        )
         if per_pass <= min(most_batches, max(demand / math.tanh(damping / 2), least)):
             batches = per_pass
         else:
@@ -123,7 +126,9 @@ class LangevinRun(SteeredRun):
             if demand > batches * strongest:
                 step *= math.sqrt(batches * strongest / demand)
             damping = max(damping, 2 * math.atanh(min(demand / batches, strongest)))
-        self.sampler = dataclasses.replace(self.sampler, step_size=step, friction=damping / step, batches=batches)
+        self.sampler = dataclasses.replace(
+            self.sampler, step_size=step, friction=damping / step, batches=batches
+        )
 
 
 @chain_program()
@@ -132,7 +137,9 @@ def _copy_position(key: jax.Array, state: KineticState) -> PyTree:
 
 
 @chain_program(donate=True)
-def _move_with_virial(key: jax.Array, sampler: KineticLangevin, posterior: Posterior, state: KineticState) -> Chains:
+def _move_with_virial(
+    key: jax.Array, sampler: KineticLangevin, posterior: Posterior, state: KineticState
+) -> Chains:
     """A flat position is small enough to record, and gives the virial at every draw."""
     last, info, before = advance(key, sampler, posterior, state, lambda state: state, WINDOW)
     after = jax.tree.map(lambda path, end: jnp.vstack([path[1:], end]), before, last)

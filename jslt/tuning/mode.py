@@ -49,6 +49,7 @@ def find_mode(
     width: float,
     least_curvature: float,
     tolerance: float,
+    rounding: float,
     max_passes: int,
     memory: int,
     on_pass: Callable[[], None],
@@ -56,7 +57,7 @@ def find_mode(
     """Descend from `start` until the energy is settled to `tolerance` nats.
 
     `width` sets the length of the first step. `least_curvature` is the prior's, which turns a
-    small gradient into a bound on what is left to gain.
+    small gradient into a bound on what is left to gain. Values within `rounding` count as equal.
     """
     passes = 0
     latest: list[PyTree] = []  # the position and gradient of the last visit, until optax takes them
@@ -87,7 +88,9 @@ def find_mode(
         norm = math.sqrt(point.steepness)
         length = width * min(1, width * norm) / min(1, norm) if fresh else 1.0
         along = partial(visit, pairs.params, direction)
-        found = _line_search(along, point, float(slope), length, min(20, max_passes - passes))
+        found = _line_search(
+            along, point, float(slope), length, rounding, min(20, max_passes - passes)
+        )
         del along, direction
         if found is not None:
             point = found
@@ -110,10 +113,15 @@ def _recent_change(history: list[tuple[float, float]]) -> float:
 
 
 def _line_search(
-    visit: Callable[[float], _Point], start: _Point, slope: float, length: float, trials: int
+    visit: Callable[[float], _Point],
+    start: _Point,
+    slope: float,
+    length: float,
+    rounding: float,
+    trials: int,
 ) -> _Point | None:
     """A point that is no higher, with a flatter slope; or else the lowest one seen, if lower."""
-    rounding = 1e-6 * (1 + abs(start.energy) + abs(start.potential))
+    rounding = 4 * rounding + 1e-6 * (1 + abs(start.energy) + abs(start.potential))
     short, long, lowest = 0.0, math.inf, start.potential - rounding
     for trial in range(trials if slope < 0 else 0):
         point = visit(length)
@@ -130,7 +138,13 @@ def _line_search(
         if long == math.inf:
             length = min(secant, 10 * length)
         else:
-            length = float(np.clip(np.nan_to_num(secant, posinf=0), short + 0.1 * (long - short), (short + long) / 2))
+            length = float(
+                np.clip(
+                    np.nan_to_num(secant, posinf=0),
+                    short + 0.1 * (long - short),
+                    (short + long) / 2,
+                )
+            )
     return None
 
 
@@ -141,7 +155,9 @@ def _visit(
     position = trees.add(position, -length, direction)
     whole_pass = batches.batches_per_pass(posterior.data, batch_size)
     unused_key, zero = jax.random.key(0), optax.tree.zeros_like(position)
-    reading, gradient = accumulate(posterior, position, zero, 1.0, unused_key, batch_size, whole_pass)
+    reading, gradient = accumulate(
+        posterior, position, zero, 1.0, unused_key, batch_size, whole_pass
+    )
     gradient = with_prior(posterior, position, gradient)
     energy = posterior.nbeta * reading.loss
     potential = energy - posterior.prior.log_prob(position)
@@ -155,8 +171,17 @@ def _no_pairs(position: PyTree, memory: int) -> Any:
 
 
 @partial(jax.jit, donate_argnames=("position", "gradient", "pairs"))
-def _direction(position: PyTree, gradient: PyTree, pairs: Any) -> tuple[Any, PyTree, jax.Array, PyTree]:
+def _direction(
+    position: PyTree, gradient: PyTree, pairs: Any
+) -> tuple[Any, PyTree, jax.Array, PyTree]:
     """The outputs are ordered to take over the inputs' memory; the last is only there for that."""
-    direction, new = optax.scale_by_lbfgs(len(pairs.weights_memory)).update(gradient, pairs, position)
+    direction, new = optax.scale_by_lbfgs(len(pairs.weights_memory)).update(
+        gradient, pairs, position
+    )
     new = jax.tree.map(lambda leaf, old: leaf.astype(old.dtype), new, pairs)
-    return new, optax.tree.cast_like(direction, position), -trees.dot(gradient, direction), pairs.updates
+    return (
+        new,
+        optax.tree.cast_like(direction, position),
+        -trees.dot(gradient, direction),
+        pairs.updates,
+    )

@@ -11,7 +11,7 @@ from jslt.chains.probes import GAUGE_GRADIENTS, Gauges, read_gauges
 from jslt.chains.run import advance
 from jslt.data import bits
 from jslt.data.trees import PyTree
-from jslt.estimators.traces import Window
+from jslt.estimators.traces import Traces
 from jslt.posteriors.builders import Posterior
 from jslt.samplers.protocol import Info, Sampler, batch_rows
 from jslt.tuning.ensemble import Ensemble, Groups, chain_program, gather, unzip
@@ -19,6 +19,7 @@ from jslt.tuning.frames import Frame
 from jslt.tuning.target import LARGE
 
 WINDOW = 32  # draws between two looks from the host
+RESERVE = 0.05  # of the steps, for the last check of the mode
 
 
 class Run:
@@ -39,14 +40,21 @@ class Run:
 
     @property
     def steps_left(self) -> float:
-        return self.max_steps - self.steps
+        return (1 - RESERVE) * self.max_steps - self.steps
+
+    def positions(self) -> Groups:
+        return [state.position for state in self.states]
+
+    def position_of(self, chain: int) -> PyTree:
+        group, member = divmod(chain, self.ensemble.chains // len(self.states))
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[member], self.states[group].position)
 
     def start(self) -> None:
         shared = (self.sampler, self.frame.posterior, self.frame.origin)
         self.states, warmup = unzip(self.ensemble.map(_start, shared))
-        self.spend(gather(warmup))
+        self._count(gather(warmup))
 
-    def next_window(self) -> Window | None:
+    def next_window(self) -> Traces | None:
         """Move every chain on, or return None when that would cost more steps than are left."""
         if self.window_cost > self.steps_left:
             return None
@@ -59,15 +67,21 @@ class Run:
     def move(self) -> Info:
         shared = (self.sampler, self.frame.posterior)
         self.states, info = unzip(self.ensemble.map(_move, shared, self.states))
-        self.spend(gather(info).gradients)
-        return gather(info)
+        return self.spend(info)
 
     def read_gauges(self) -> Gauges:
         if not self.stiffest:
             self.stiffest = self.ensemble.map(_random_direction, (self.frame.origin,))
         shared = (self.sampler, self.frame.posterior, self.frame.origin, self.reach)
         gauges, self.stiffest = unzip(
-            self.ensemble.map(_gauge, shared, self.stiffest, self.states, in_turn=self.target.dimension > LARGE, batch_size=self.target.batch_size)
+            self.ensemble.map(
+                _gauge,
+                shared,
+                self.stiffest,
+                self.states,
+                in_turn=self.target.dimension > LARGE,
+                batch_size=self.target.batch_size,
+            )
         )
         self.target.gradients += GAUGE_GRADIENTS * self.ensemble.chains
         read: Gauges = gather(gauges)
@@ -75,26 +89,35 @@ class Run:
             self.reach = math.sqrt(self.reach / math.sqrt(top))  # halfway, lest it oscillate
         return read
 
-    def spend(self, gradients: np.ndarray) -> None:
-        """Count the sampler's gradients. One over all the data counts as a pass of batches."""
+    def spend(self, infos: Groups) -> Info:
+        """Gather a window's reports, and count its gradients."""
+        info: Info = gather(infos)
+        self._count(info.gradients)
+        return info
+
+    def _count(self, gradients: np.ndarray) -> None:
+        """One gradient over all the data counts as a pass of batches."""
         whole = batch_rows(self.sampler, self.target.posterior) > self.target.batch_size
         self.target.gradients += int(gradients.sum()) * (self.target.per_pass if whole else 1)
 
-    def window(self, info: Info, gauges: Gauges, distance: np.ndarray) -> Window:
+    def window(self, info: Info, gauges: Gauges, distance: np.ndarray) -> Traces:
         nbeta = self.target.nbeta
         with np.errstate(over="ignore"):
-            return Window(
+            return Traces(
                 energy=nbeta * info.loss,
                 energy_noise=nbeta**2 * info.loss_variance,
                 virial=gauges.virial.reshape(len(distance), -1),
                 heat=gauges.heat[:, None],
+                noise_heat=gauges.noise_heat[:, None],
                 possible_heat=gauges.possible_heat[:, None],
                 distance=distance[:, None],
             )
 
 
 @chain_program()
-def _start(key: jax.Array, sampler: Sampler, posterior: Posterior, position: PyTree) -> tuple[Any, jax.Array]:
+def _start(
+    key: jax.Array, sampler: Sampler, posterior: Posterior, position: PyTree
+) -> tuple[Any, jax.Array]:
     state = sampler.init(key, position, posterior)
     return state, jnp.asarray(getattr(state, "warmup_gradients", 0))
 

@@ -25,9 +25,6 @@ class SteeredRun(Run):
     next_whitening = 1
     hessian_sites = 3
 
-    def positions(self) -> Groups:
-        return [state.position for state in self.states]
-
     def restart(self, positions: Groups) -> None:
         self.states = self.ensemble.map(_restart, (self.sampler, self.frame.posterior), positions)
 
@@ -40,7 +37,9 @@ class SteeredRun(Run):
         if not isinstance(frame, WhitenedFrame) or self.windows != self.next_whitening:
             return False
         sites = min(chains + 1, self.hessian_sites)
-        count = min(math.ceil(ROWS_PER_WEIGHT * target.dimension / target.batch_size), target.per_pass)
+        count = min(
+            math.ceil(ROWS_PER_WEIGHT * target.dimension / target.batch_size), target.per_pass
+        )
         cost = 2 * target.dimension * sites * count
         if cost > self.steps_left * chains / 16:
             return False
@@ -51,7 +50,9 @@ class SteeredRun(Run):
         positions = frame.whiten(np.asarray(hessians), positions)
         # Ever rarer, so that the kept half of a run sees one change at most: a preconditioner
         # that follows the chains biases them.
-        self.next_whitening = self.windows + 1 if self.windows < 4 else self.windows * (8 if frame.settled else 2)
+        self.next_whitening = (
+            self.windows + 1 if self.windows < 4 else self.windows * (8 if frame.settled else 2)
+        )
         if frame.settled and self.windows < 4:
             self.next_whitening = 8
         self.restart([jax.device_put(p) for p in np.split(positions, len(self.states))])
@@ -73,4 +74,6 @@ def _hessians(
     key: jax.Array, posterior: Posterior, positions: jax.Array, count: int, batch_size: int
 ) -> jax.Array:
     """All on the same rows, so that they differ by position alone."""
-    return jax.lax.map(lambda at: energy_hessian(key, posterior, at, HESSIAN_REACH, batch_size, count), positions)
+    return jax.lax.map(
+        lambda at: energy_hessian(key, posterior, at, HESSIAN_REACH, batch_size, count), positions
+    )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jslt.data import batches, checks, parameters, trees
+from jslt.data import batches, checks, memory, parameters, trees
 from jslt.data.losses import LossFn, as_array, per_example
 from jslt.data.parameters import Frozen, Weights
 from jslt.data.trees import PyTree
@@ -52,6 +52,10 @@ class Target:
     def nbeta(self) -> float:
         return float(self.posterior.nbeta)
 
+    @property
+    def bytes_per_row(self) -> int:
+        return self.activations * trees.dtype(self.center).itemsize
+
     def localize(self, localization: float) -> None:
         self.localization = localization
         prior = localizing_prior(self.center, localization)
@@ -90,6 +94,11 @@ def prepare(
         # Even batches waste no rows at the end of a pass.
         batch_size = math.ceil(batches.row_count(data) / batches.batches_per_pass(data, most))
     target = Target(posterior, center, 0.0, batches.rows_per_batch(data, batch_size), activations)
+    memory.require(
+        target.bytes_per_row * target.batch_size,
+        f"A batch of {target.batch_size:,} rows",
+        "Lower batch_size.",
+    )
     target.rebase(center)
     losses = np.asarray(target.posterior.baseline)
     for row in np.flatnonzero(~np.isfinite(losses))[:1]:
@@ -117,7 +126,9 @@ def explain_bad_gradient(target: Target) -> ValueError:
     return ValueError("The gradient of nbeta times the loss overflows at params.")
 
 
-def _loss_of_weights(loss_fn: LossFn, frozen: Frozen, weights: Weights, *batch: PyTree) -> jax.Array:
+def _loss_of_weights(
+    loss_fn: LossFn, frozen: Frozen, weights: Weights, *batch: PyTree
+) -> jax.Array:
     # nβ magnifies any rounding, and accelerators round matrix products coarsely by default.
     with jax.default_matmul_precision("float32"):
         return loss_fn(frozen.merge(weights), *batch)
@@ -164,14 +175,19 @@ def _regrouped_losses(posterior: Posterior, center: Weights) -> tuple[jax.Array,
     n = batches.row_count(posterior.data)
     rows = jnp.asarray(np.linspace(0, n - 1, min(n, 8)).astype(int))
     # Away from the minimum, where the losses are more than rounding error.
-    weights = jax.tree.map(lambda w: w * (1 + 0.1 * jnp.cos(jnp.arange(w.size)).reshape(w.shape).astype(w.dtype)), center)
+    weights = jax.tree.map(
+        lambda w: w * (1 + 0.1 * jnp.cos(jnp.arange(w.size)).reshape(w.shape).astype(w.dtype)),
+        center,
+    )
     batch = batches.take(posterior.data, rows)
     whole = as_array(posterior.loss_fn(weights, batch))
     losses = per_example(posterior.loss_fn, weights, batch)
     if whole.size == 1:  # `losses` came from one row at a time: their mean or their sum will do
         return whole.reshape(1), [losses.mean()[None], losses.sum()[None]]
     half = len(rows) // 2
-    moved = posterior.losses(weights, jnp.concatenate([rows[:1].repeat(len(rows) - half), rows[:half]]))
+    moved = posterior.losses(
+        weights, jnp.concatenate([rows[:1].repeat(len(rows) - half), rows[:half]])
+    )
     return losses[:half], [moved[-half:]]
 
 

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jslt.data import batches, bits, trees
@@ -28,6 +27,13 @@ def thermal_width(target: Target) -> float:
         return not rise(rung) + half * target.localization * (unit * 2.0**rung) ** 2 <= half
 
     return unit * 2.0 ** _last_before(too_wide, -4)
+
+
+def prior_energy(target: Target) -> float:
+    """The mean rise of nβL under the localization alone."""
+    unit, rise = _ladder(target)
+    energy = rise(math.log2(target.localization**-0.5 / unit))
+    return math.inf if math.isnan(energy) else energy
 
 
 def default_localization(target: Target) -> float:
@@ -74,13 +80,13 @@ def _weight_size(target: Target) -> float:
     return norm / math.sqrt(target.dimension)
 
 
-def _ladder(target: Target) -> tuple[float, Callable[[int], float]]:
+def _ladder(target: Target) -> tuple[float, Callable[[float], float]]:
     """A unit of width, and the rise of nβL at unit · 2^rung."""
     unit = _weight_size(target) or 1.0
-    directions = 2 if target.dimension > 10_000 else 16
+    directions = int(np.clip(2**15 // target.dimension, 2, 64))
 
     @functools.cache
-    def rise(rung: int) -> float:
+    def rise(rung: float) -> float:
         width = unit * 2.0**rung
         return float(_rise(target.posterior, target.center, width, target.batch_size, directions))
 

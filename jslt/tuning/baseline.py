@@ -1,0 +1,95 @@
+"""The mode ŵ that energies are measured from, and how well it is known."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jslt.data.trees import PyTree
+from jslt.tuning.mode import BadGradientError, Mode, find_mode
+from jslt.tuning.runs import Run
+from jslt.tuning.target import explain_bad_gradient
+
+MOST_PASSES = 5000
+
+
+class Baseline:
+    """A first search for the mode, later refinements, and a check for anything lower."""
+
+    def __init__(self, run: Run, on_pass: Callable[[], None]) -> None:
+        self.run, self.target, self.on_pass = run, run.target, on_pass
+        self.mode = Mode(run.frame.origin, 0.0, math.inf, math.inf, 0)
+        self.center_energy = 0.0
+        self.refinable = True
+
+    @property
+    def descent(self) -> float:
+        return self.center_energy - self.mode.energy
+
+    def find(self, tolerance: float) -> None:
+        """Move the run's origin, and the rows' baseline losses, from the centre to the mode."""
+        try:
+            mode = self._descend(self.mode.position, tolerance, self.run.steps_left / 4)
+        except BadGradientError:
+            raise explain_bad_gradient(self.target) from None
+        if mode is not None:
+            self.run.frame.move_origin(mode.position)
+            self.center_energy = -mode.energy
+            self.mode = Mode(
+                self.run.frame.origin, 0.0, mode.potential - mode.energy, mode.error, 0
+            )
+
+    def refine(self, tolerance: float) -> bool:
+        """Search on if the answer turns out to need a more exact mode; say whether it did."""
+        if not self.refinable or self.mode.error <= 2 * tolerance:
+            return False
+        mode = self._descend(self.mode.position, tolerance, self.run.steps_left / 2)
+        self.refinable = mode is not None and mode.error <= tolerance
+        self.mode = mode or self.mode
+        return True
+
+    def drop_below(self, chain: int, tolerance: float) -> float:
+        """How far below the mode a descent from the chain's position ends: zero if it does not."""
+        run = self.run
+        steps = min(run.steps / 10, run.max_steps - run.steps)
+        try:
+            found = self._descend(run.position_of(chain), tolerance, steps)
+        except BadGradientError:
+            return 0.0
+        drop = 0.0 if found is None else self.mode.potential - found.potential
+        return drop if tolerance + 2 * self.mode.error < drop < math.inf else 0.0
+
+    def rounding(self) -> float:
+        """The error in the energy from the floating-point grids of the losses and the weights."""
+        losses = np.asarray(self.target.posterior.baseline)
+        grid = float(np.spacing(np.abs(losses)).mean())
+        # Unequal losses round independently.
+        averaged = len(losses) if losses.std(dtype=float) > grid else 1
+        weights = jax.tree.leaves(self.target.center)
+        jitter = sum((np.finfo(w.dtype).eps * np.linalg.norm(np.asarray(w))) ** 2 for w in weights)
+        return (
+            self.target.nbeta * grid / math.sqrt(12 * averaged)
+            + float(jitter) / 24 / self.run.frame.thermal_width**2
+        )
+
+    def _descend(self, start: PyTree, tolerance: float, steps: float) -> Mode | None:
+        """None if `steps` a chain do not pay for one pass over the data."""
+        frame, target, chains = self.run.frame, self.target, self.run.ensemble.chains
+        passes = min(int(steps * chains / target.per_pass), MOST_PASSES)
+        if passes < 1:
+            return None
+        mode = find_mode(
+            frame.posterior,
+            start,
+            batch_size=target.batch_size,
+            width=frame.width,
+            least_curvature=frame.least_curvature,
+            tolerance=tolerance,
+            rounding=self.rounding(),
+            max_passes=passes,
+            memory=int(np.clip(2 * chains - 3, 1, 12)),  # no more than the chains will need
+            on_pass=self.on_pass,
+        )
+        target.gradients += mode.passes * target.per_pass
+        return mode
