@@ -11,6 +11,9 @@ from jslt.samplers.kinetic import KineticLangevin
 from jslt.samplers.protocol import Info, Sampler
 from jslt.samplers.sgld import SGLD, RMSpropSGLD
 from jslt.samplers.sgnht import SGNHT
+from jslt.workflows.export import to_datatree
+from jslt.workflows.plots import plot_diagnostics
+from jslt.workflows.profile import Profile, llc_profile
 
 __all__ = [
     "HMC",
@@ -26,13 +29,17 @@ __all__ = [
     "Posterior",
     "Prior",
     "Problem",
+    "Profile",
     "RMSpropSGLD",
     "Sampler",
     "estimate_llc",
+    "llc_profile",
     "local_posterior",
     "log_posterior",
     "normal_prior",
+    "plot_diagnostics",
     "run_chains",
     "tempered_posterior",
+    "to_datatree",
     "uniform_prior",
 ]

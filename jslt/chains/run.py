@@ -65,7 +65,7 @@ def advance(
     def step(state: Any, key: jax.Array) -> tuple[Any, Info]:
         return sampler.step(key, state, posterior)
 
-    def draw(state: Any, key: jax.Array) -> tuple[Any, tuple[Info, PyTree]]:
+    def draw(state: Any, key: jax.Array) -> tuple[Any, Any]:
         observed = record(state)
         if steps_per_draw == 1:
             state, info = step(state, key)
@@ -79,8 +79,8 @@ def advance(
             )
         return state, (info, observed)
 
-    state, (info, observed) = jax.lax.scan(draw, state, jax.random.split(key, draws))
-    return Chains(state, info, observed)
+    state, records = jax.lax.scan(draw, state, jax.random.split(key, draws))
+    return Chains(state, *records)
 
 
 def for_each_chain(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:

@@ -64,9 +64,9 @@ def _top_bits(key: jax.Array, like: PyTree, *streams: int) -> PyTree:
     counts = [math.ceil(rows / 32) * columns for rows, columns in tables]
     packed = functools.reduce(operator.and_, (words(key, s, 0, sum(counts)) for s in streams))
     shifts = jnp.arange(32, dtype=jnp.uint32)[None, :, None]
-    return structure.unflatten(
+    shares = jnp.split(packed, np.cumsum(counts)[:-1])
+    unpacked = [
         (own.reshape(-1, 1, columns) << shifts).reshape(-1, columns)[:rows].reshape(leaf.shape)
-        for leaf, (rows, columns), own in zip(
-            leaves, tables, jnp.split(packed, np.cumsum(counts)[:-1]), strict=True
-        )
-    )
+        for leaf, (rows, columns), own in zip(leaves, tables, shares, strict=True)
+    ]
+    return jax.tree.unflatten(structure, unpacked)

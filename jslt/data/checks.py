@@ -60,7 +60,7 @@ def clean_data(data: PyTree, dtype: jnp.dtype) -> PyTree:
     """The data as finite device arrays, with floating-point leaves in the weights' type."""
     same_length(data)
     leaves = [_clean_leaf(path, leaf, dtype) for path, leaf in _named_leaves(data).items()]
-    return jax.tree.structure(data).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(data), leaves)
 
 
 def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype) -> jax.Array:

@@ -16,7 +16,7 @@ Scalar = float | jax.Array
 T = TypeVar("T")
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A field of a `pytree_dataclass` that is compiled in, not traced."""
     return dataclasses.field(default=default, metadata={"static": True})
 

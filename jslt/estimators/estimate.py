@@ -55,7 +55,7 @@ class Estimate:
 
     def __repr__(self) -> str:
         rows = [f"  {name:<18}{text}" for name, text in self._rows()]
-        return "\n".join([self._headline(), *rows, *(f"  ! {p}" for p in self.problems)])
+        return "\n".join([self.headline, *rows, *(f"  ! {p}" for p in self.problems)])
 
     def _repr_html_(self) -> str:
         rows = self._rows() + [(f"⚠ {p.name}", f"{p.cause} {p.fix}") for p in self.problems]
@@ -63,9 +63,10 @@ class Estimate:
         body = "".join(
             f"<tr>{''.join(cell.format(html.escape(x)) for x in row)}</tr>" for row in rows
         )
-        return f"<b>{html.escape(self._headline())}</b><table>{body}</table>"
+        return f"<b>{html.escape(self.headline)}</b><table>{body}</table>"
 
-    def _headline(self) -> str:
+    @property
+    def headline(self) -> str:
         verdict = "reliable" if self.reliable else "NOT RELIABLE"
         value = Measurement(self.value, self.stderr)
         return f"LLC = {value}  ({verdict})   d/2 = {self.dimension / 2:,.10g}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from jslt.estimators import baseline_free
 from jslt.estimators.averages import Measurement, average, blocks, r_hat
-from jslt.estimators.traces import Traces, between
+from jslt.estimators.traces import Traces, between, heat_in_energy, stretched
 
 BURN_IN = 0.5  # the share of the run that is dropped
 HEAT_DOUBT = 0.2  # the share of the heat correction that may be wrong, off a quadratic
@@ -60,7 +60,7 @@ def local_learning_coefficient(
 ) -> tuple[float, Diagnostics]:
     kept = Traces(*(between(series, BURN_IN) for series in record))
     earlier = Traces(*(between(series, BURN_IN / 2, BURN_IN) for series in record))
-    virial = average(kept.virial - 2 * _like(kept.virial, kept.heat))
+    virial = average(kept.virial - 2 * stretched(kept.heat, kept.virial.shape[1]))
     deficit = setup.dimension - virial.value
 
     # A direction of curvature a adds a / 2γ to the prior's energy and a / 2(a + γ) to the answer.
@@ -70,15 +70,16 @@ def local_learning_coefficient(
         0.0 if setup.prior_energy <= max(rough, 0) else 1 - max(rough, 0) / setup.prior_energy
     )
 
-    def heat_in_energy(part: Traces) -> np.ndarray:
-        return part.heat - (1 - data_share) * part.noise_heat
-
     weight = 0.0
     if kept.virial.shape == kept.energy.shape and abs(deficit) < 4 * virial.stderr:
         weight = _control_weight(kept)
 
     def corrected(part: Traces) -> Measurement:
-        heat, total = _like(part.energy, heat_in_energy(part)), _like(part.energy, part.heat)
+        draws = part.energy.shape[1]
+        heat, total = (
+            stretched(heat_in_energy(part, data_share), draws),
+            stretched(part.heat, draws),
+        )
         control = weight * (part.virial - 2 * total - setup.dimension) if weight else 0.0
         return average(part.energy - heat - control)
 
@@ -108,11 +109,11 @@ def local_learning_coefficient(
         mode_error=mode_error,
         # Rounding inside the loss cannot be seen from here: trust half of the digits.
         rounding_error=rounding + math.sqrt(setup.epsilon) * abs(estimate.value),
-        heat=float(heat_in_energy(kept).mean()),
+        heat=float(heat_in_energy(kept, data_share).mean()),
         data_share=data_share,
         drift=drift,
         virial_ratio=Measurement(*(x / setup.dimension for x in virial)),
-        explored=explored,
+        explored=bool(explored),
         r_hat=r_hat(kept.energy),
         effective_draws=float(kept.energy.var()) / raw.stderr**2 if raw.stderr else 0.0,
     )
@@ -139,8 +140,3 @@ def _control_weight(kept: Traces) -> float:
     """The multiple of the virial, whose mean is known, that best cancels the energy's noise."""
     covariance = np.cov(blocks(kept.energy).ravel(), blocks(kept.virial).ravel())
     return float(covariance[0, 1] / covariance[1, 1])
-
-
-def _like(series: np.ndarray, coarse: np.ndarray) -> np.ndarray:
-    """`coarse` with each reading repeated, to the length of `series`."""
-    return coarse[:, np.arange(series.shape[1]) * coarse.shape[1] // series.shape[1]]

@@ -28,3 +28,13 @@ def between(series: np.ndarray, start: float, stop: float = 1.0) -> np.ndarray:
     length = series.shape[1]
     first = min(int(start * length), length - 1)
     return series[:, first : max(int(stop * length), first + 1)]
+
+
+def stretched(series: np.ndarray, length: int) -> np.ndarray:
+    """The series with each reading repeated, up to `length` readings."""
+    return series[:, np.arange(length) * series.shape[1] // max(length, 1)]
+
+
+def heat_in_energy(traces: Traces, data_share: float) -> np.ndarray:
+    """The heat, less the part of the gradient noise's that the localization takes up."""
+    return traces.heat - (1 - data_share) * traces.noise_heat

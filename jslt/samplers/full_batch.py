@@ -32,7 +32,7 @@ class MALA:
     """Metropolis-adjusted Langevin. `step_size` is SGLD's ε, and where dual averaging starts."""
 
     step_size: Scalar = 1e-3
-    warmup: int = static(500)
+    warmup: int = static(default=500)
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
         inner = blackjax.mala.init(position, posterior)
@@ -70,7 +70,7 @@ class HMC:
 
     step_size: Scalar = 1e-2
     integration_steps: int | jax.Array = 32
-    warmup: int = static(500)
+    warmup: int = static(default=500)
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
         length = {"num_integration_steps": self.integration_steps}
@@ -96,8 +96,8 @@ class NUTS:
     """The No-U-Turn sampler, after window adaptation of the step and a diagonal mass."""
 
     step_size: Scalar = 1e-2
-    max_doublings: int = static(10)
-    warmup: int = static(500)
+    max_doublings: int = static(default=10)
+    warmup: int = static(default=500)
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
         depth = {"max_num_doublings": self.max_doublings}
@@ -128,8 +128,8 @@ class MCLMC:
     """
 
     step_size: Scalar = 1e-2
-    energy_variance: float = static(5e-5)
-    warmup: int = static(1000)
+    energy_variance: float = static(default=5e-5)
+    warmup: int = static(default=1000)
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
         momentum_key, key = jax.random.split(key)

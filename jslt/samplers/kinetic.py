@@ -28,7 +28,7 @@ class KineticLangevin:
 
     step_size: Scalar
     friction: Scalar
-    batch_size: int | None = static(None)
+    batch_size: int | None = static(default=None)
     batches: int | jax.Array = 1
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> KineticState:

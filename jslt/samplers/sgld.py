@@ -27,8 +27,8 @@ class SGLD:
     """
 
     step_size: Scalar
-    batch_size: int | None = static(None)
-    gaussian: bool = static(False)
+    batch_size: int | None = static(default=None)
+    gaussian: bool = static(default=False)
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> SGLDState:
         return SGLDState(position)
@@ -67,7 +67,7 @@ class RMSpropSGLD:
     """
 
     step_size: Scalar
-    batch_size: int | None = static(None)
+    batch_size: int | None = static(default=None)
     decay: Scalar = 0.99
     damping: Scalar = 0.1
 

@@ -18,7 +18,7 @@ class SGNHT:
     """blackjax's SGNHT: friction starts at `friction` and adapts to absorb gradient noise."""
 
     step_size: Scalar
-    batch_size: int | None = static(None)
+    batch_size: int | None = static(default=None)
     friction: Scalar = 1.0
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> SGNHTState:

@@ -35,7 +35,7 @@ class Baseline:
             raise explain_bad_gradient(self.target) from None
         if mode is not None:
             self.run.frame.move_origin(mode.position)
-            self.center_energy = -mode.energy
+            self.center_energy -= mode.energy
             self.mode = Mode(
                 self.run.frame.origin, 0.0, mode.potential - mode.energy, mode.error, 0
             )

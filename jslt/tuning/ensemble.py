@@ -43,7 +43,7 @@ class Ensemble:
 
         With `in_turn`, groups run one after another and so share their scratch memory.
         """
-        tick, x64 = np.uint32(next(self.ticks)), jax.config.jax_enable_x64
+        tick, x64 = np.uint32(next(self.ticks)), jax.enable_x64.value
 
         def run(ids: np.ndarray, *own: PyTree) -> PyTree:
             with jax.enable_x64(x64):  # the caller's setting may be local to its thread

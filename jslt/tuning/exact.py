@@ -54,11 +54,11 @@ class ExactRun(SteeredRun):
         )
         self.sampler = dataclasses.replace(self.sampler, integration_steps=length)
         shared = (self.sampler, self.frame.posterior)
-        self.states, info, virial = unzip(self.ensemble.map(_move, shared, self.states))
-        info, positions = self.spend(info), gather(self.positions())
+        self.states, infos, virial = unzip(self.ensemble.map(_move, shared, self.states))
+        info, positions = self.spend(infos), gather(self.positions())
         self.windows += 1
 
-        none = np.zeros(len(positions))
+        none: Any = np.zeros(len(positions))
         gauges = Gauges(none, none, gather(virial), none, none, none, none)
         window = self.window(info, gauges, self.frame.distances(positions))
         self._steer(float(np.nan_to_num(info.acceptance).mean()), positions)

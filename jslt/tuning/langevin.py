@@ -57,7 +57,7 @@ class LangevinRun(SteeredRun):
             if not self._blew_up(window, gauges):
                 break
             self.restart(before)
-            self.longest_step = self.sampler.step_size / 3
+            self.longest_step = float(self.sampler.step_size) / 3
         else:
             return window._replace(
                 distance=np.full_like(window.distance, np.inf)
@@ -81,10 +81,12 @@ class LangevinRun(SteeredRun):
             info, gauges = self.move(), self.read_gauges()
             return self.window(info, gauges, np.sqrt(gauges.spread)), gauges
         shared = (self.sampler, self.frame.posterior)
-        self.states, info, virial = unzip(self.ensemble.map(_move_with_virial, shared, self.states))
+        self.states, infos, virial = unzip(
+            self.ensemble.map(_move_with_virial, shared, self.states)
+        )
         gauges, distances = self.read_gauges(), self.frame.distances(gather(self.positions()))
         return self.window(
-            self.spend(info), gauges._replace(virial=gather(virial)), distances
+            self.spend(infos), gauges._replace(virial=gather(virial)), distances
         ), gauges
 
     def _blew_up(self, window: Traces, gauges: Gauges) -> bool:
@@ -103,7 +105,7 @@ class LangevinRun(SteeredRun):
         self.noise += gain * (noise - self.noise)
         self.spread += gain * (float(gauges.spread.mean()) - self.spread)
         self.energy += gain * (float(window.energy.mean() - window.heat.mean()) - self.energy)
-        self.longest_step = min(self.longest_step, self.sampler.step_size * 2) * (1 + gain)
+        self.longest_step = min(self.longest_step, float(self.sampler.step_size) * 2) * (1 + gain)
 
     def _steer(self, most_batches: int) -> None:
         step = min(STEP / math.sqrt(self.curvature), self.longest_step)

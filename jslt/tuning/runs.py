@@ -95,7 +95,7 @@ class Run:
         self._count(info.gradients)
         return info
 
-    def _count(self, gradients: np.ndarray) -> None:
+    def _count(self, gradients: jax.Array) -> None:
         """One gradient over all the data counts as a pass of batches."""
         whole = batch_rows(self.sampler, self.target.posterior) > self.target.batch_size
         self.target.gradients += int(gradients.sum()) * (self.target.per_pass if whole else 1)
@@ -103,15 +103,17 @@ class Run:
     def window(self, info: Info, gauges: Gauges, distance: np.ndarray) -> Traces:
         nbeta = self.target.nbeta
         with np.errstate(over="ignore"):
-            return Traces(
-                energy=nbeta * info.loss,
-                energy_noise=nbeta**2 * info.loss_variance,
-                virial=gauges.virial.reshape(len(distance), -1),
-                heat=gauges.heat[:, None],
-                noise_heat=gauges.noise_heat[:, None],
-                possible_heat=gauges.possible_heat[:, None],
-                distance=distance[:, None],
-            )
+            energy, noise = nbeta * info.loss, nbeta**2 * info.loss_variance
+        series = (
+            energy,
+            noise,
+            gauges.virial,
+            gauges.heat,
+            gauges.noise_heat,
+            gauges.possible_heat,
+            distance,
+        )
+        return Traces(*(np.reshape(x, (len(distance), -1)) for x in series))
 
 
 @chain_program()

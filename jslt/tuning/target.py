@@ -84,8 +84,6 @@ def prepare(
         data = checks.clean_data(data, trees.dtype(center))
     loss = Partial(_loss_of_weights, trees.as_pytree(loss_fn), frozen)
     posterior = local_posterior(loss, center, data, nbeta=nbeta, localization=0.0)
-    if batches.row_count(data) > 1:
-        _check_rows_are_independent(posterior, center)
 
     activations = _activations_per_row(posterior, center)
     if batch_size is None:
@@ -99,6 +97,8 @@ def prepare(
         f"A batch of {target.batch_size:,} rows",
         "Lower batch_size.",
     )
+    if target.rows > 1:
+        _check_rows_are_independent(target)
     target.rebase(center)
     losses = np.asarray(target.posterior.baseline)
     for row in np.flatnonzero(~np.isfinite(losses))[:1]:
@@ -155,8 +155,10 @@ def _backward_pass(posterior: Posterior, weights: Weights, rows: int) -> list[ja
     return jax.tree.leaves(pullback)
 
 
-def _check_rows_are_independent(posterior: Posterior, center: Weights) -> None:
-    usual, regrouped = jax.device_get(_regrouped_losses(posterior, center))
+def _check_rows_are_independent(target: Target) -> None:
+    count = min(max(target.batch_size, 2), target.rows, 8)
+    rows = np.linspace(0, target.rows - 1, count).astype(np.int32)
+    usual, regrouped = jax.device_get(_regrouped_losses(target.posterior, target.center, rows))
     rounding = 100 * np.finfo(usual.dtype).eps * np.abs(usual).max()
     with np.errstate(invalid="ignore"):
         tolerance = np.nan_to_num(rounding + 1e-2 * np.abs(usual - usual.mean()).mean())
@@ -170,15 +172,16 @@ def _check_rows_are_independent(posterior: Posterior, center: Weights) -> None:
 
 
 @jax.jit
-def _regrouped_losses(posterior: Posterior, center: Weights) -> tuple[jax.Array, list[jax.Array]]:
+def _regrouped_losses(
+    posterior: Posterior, center: Weights, rows: jax.Array
+) -> tuple[jax.Array, list[jax.Array]]:
     """Losses of a few rows, and what they should equal if each row stands alone."""
-    n = batches.row_count(posterior.data)
-    rows = jnp.asarray(np.linspace(0, n - 1, min(n, 8)).astype(int))
-    # Away from the minimum, where the losses are more than rounding error.
-    weights = jax.tree.map(
-        lambda w: w * (1 + 0.1 * jnp.cos(jnp.arange(w.size)).reshape(w.shape).astype(w.dtype)),
-        center,
-    )
+
+    def nudged(w: jax.Array) -> jax.Array:
+        """Off the minimum, where the losses are more than rounding error."""
+        return w * (1 + 0.1 * jnp.cos(jnp.arange(w.size, dtype=w.dtype)).reshape(w.shape))
+
+    weights = jax.tree.map(nudged, center)
     batch = batches.take(posterior.data, rows)
     whole = as_array(posterior.loss_fn(weights, batch))
     losses = per_example(posterior.loss_fn, weights, batch)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jslt.data import batches, bits, trees
@@ -108,7 +109,7 @@ def _rise(
 ) -> jax.Array:
     """Nudges come in opposite pairs on the same rows, so that the slope at the centre cancels."""
     seeds = np.random.default_rng(0).integers(2**32, size=(directions, 2), dtype=np.uint32)
-    keys = jax.random.wrap_key_data(seeds.repeat(2, axis=0), impl="threefry2x32")
+    keys = jax.random.wrap_key_data(jnp.repeat(seeds, 2, axis=0), impl="threefry2x32")
 
     def nudged_loss(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
         key, side = inputs

@@ -1,0 +1,5 @@
+import sys
+
+from jslt.workflows.cli import main
+
+sys.exit(main())

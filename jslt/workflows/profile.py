@@ -1,0 +1,103 @@
+"""The LLC over a grid of questions, to show where the answer is stable."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jslt.data import checks
+from jslt.data.losses import LossFn
+from jslt.data.trees import PyTree
+from jslt.estimators.averages import Measurement
+from jslt.estimators.estimate import Estimate
+from jslt.estimators.verdict import INTERRUPTED
+from jslt.llc.estimate import estimate_llc
+from jslt.workflows.plots import new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Profile:
+    """Estimates by `(nbeta, localization)`. After Ctrl-C, the cells not reached are absent."""
+
+    estimates: dict[tuple[float, float], Estimate]
+
+    def __repr__(self) -> str:
+        lines = [f"{'nbeta':>10}{'localization':>14}  LLC"]
+        for (nbeta, localization), e in self.estimates.items():
+            notes = "".join(f"  ! {problem.name}" for problem in e.problems)
+            lines.append(
+                f"{nbeta:10.4g}{localization:14.4g}  {Measurement(e.value, e.stderr)}{notes}"
+            )
+        return "\n".join(lines)
+
+    def plot(self) -> "Figure":
+        """The LLC against each setting, with bands of two standard errors."""
+        figure = new_figure(11, 4.5)
+        panels = figure.subplots(1, 2, sharey=True)
+        names = ("nbeta", "localization")
+        for axes, (along, held) in zip(panels, [(0, 1), (1, 0)], strict=True):
+            for fixed in sorted({cell[held] for cell in self.estimates}):
+                cells = sorted(cell for cell in self.estimates if cell[held] == fixed)
+                x = np.array([cell[along] for cell in cells])
+                line = [self.estimates[cell] for cell in cells]
+                value, stderr, reliable = np.array(
+                    [(e.value, e.stderr, e.reliable) for e in line]
+                ).T
+                (drawn,) = axes.plot(x, value, marker=".", label=f"{fixed:.4g}")
+                axes.fill_between(
+                    x, value - 2 * stderr, value + 2 * stderr, color=drawn.get_color(), alpha=0.2
+                )
+                axes.plot(x[reliable == 0], value[reliable == 0], "kx")
+            axes.set(xscale="log", xlabel=names[along])
+            axes.legend(title=names[held])
+        panels[0].set(ylabel="LLC")
+        figure.suptitle("LLC ± 2 standard errors (×: not reliable)")
+        return figure
+
+
+def llc_profile(
+    loss_fn: LossFn,
+    params: PyTree,
+    data: PyTree = None,
+    *,
+    key: jax.Array,
+    nbeta: Sequence[float],
+    localization: Sequence[float],
+    **settings: Any,
+) -> Profile:
+    """`estimate_llc` at every pair of `nbeta` and `localization`, with its other `settings`.
+
+    The cells share one compilation and one key, so each equals the call made by itself.
+    """
+    grid = []
+    for name, values in (("nbeta", nbeta), ("localization", localization)):
+        if np.size(values) == 0:
+            raise ValueError(f"{name} is empty.")
+        grid.append(dict.fromkeys(checks.positive(name, v) for v in np.ravel(values).tolist()))
+
+    estimates: dict[tuple[float, float], Estimate] = {}
+    for one_nbeta, one_localization in itertools.product(*grid):
+        try:
+            estimate = estimate_llc(
+                loss_fn,
+                params,
+                data,
+                key=key,
+                nbeta=one_nbeta,
+                localization=one_localization,
+                **settings,
+            )
+        except KeyboardInterrupt:
+            if not estimates:
+                raise
+            break
+        estimates[one_nbeta, one_localization] = estimate
+        if INTERRUPTED in estimate.problems:
+            break
+    return Profile(estimates)

@@ -1,0 +1,24 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jslt
+
+LAYERS = ["data", "posteriors", "samplers", "chains", "estimators", "tuning", "llc", "workflows"]
+
+
+def test_imports_point_downwards():
+    root = Path(jslt.__file__).parent
+    assert {path.parent.name for path in root.glob("*/*.py")} == set(LAYERS)
+    for path in root.glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("jslt."):
+                assert LAYERS.index(node.module.split(".")[1]) <= LAYERS.index(path.parent.name), (
+                    path
+                )
+
+
+def test_import_leaves_optional_packages_alone():
+    code = "import sys, jslt; print({'flax', 'matplotlib', 'sklearn', 'xarray'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

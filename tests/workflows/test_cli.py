@@ -1,0 +1,80 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jslt.workflows.cli import main
+
+MODULE = """
+import numpy as np
+
+def bowl():
+    print("loading")
+    return {"loss_fn": lambda w: (w**2).sum() / 2, "params": np.zeros(3), "nbeta": 9, "localization": 1}
+
+def mean():
+    return lambda w, y: (w - y) ** 2 / 2, np.zeros(()), np.linspace(-1, 1, 2000)
+
+def nothing():
+    pass
+
+mistyped = {"loss_fn": abs, "params": 0.0, "gamma": 1}
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "my_module.py").write_text(MODULE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+def test_digits_ends_in_a_reliable_estimate_and_a_plot(folder):
+    done = subprocess.run(
+        [sys.executable, "-m", "jslt", "llc", "digits"], capture_output=True, encoding="utf-8"
+    )
+    assert done.returncode == 0, done.stderr
+    assert "(reliable)   d/2 = 3,285" in done.stdout
+    assert (folder / "llc-trace.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_json_is_all_of_stdout_and_flags_override_the_problem(capsys):
+    assert main(["llc", "my_module:bowl", "--json", "--no-plot", "--localization", "3"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["value"] == pytest.approx(1.5 * 9 / 12, abs=4 * result["stderr"])
+    assert (result["reliable"], result["settings"]["nbeta"], result["plot"]) == (True, 9, None)
+
+
+def test_a_file_path_names_a_problem_and_an_old_plot_is_kept(folder, capsys):
+    (folder / "llc-trace.png").write_text("mine")
+    assert main(["llc", "my_module.py:mean", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["value"] == pytest.approx(0.5, abs=4 * result["stderr"])
+    assert (folder / "llc-trace.png").read_text() == "mine"
+    assert (folder / result["plot"]).stat().st_size > 10_000
+
+
+def test_an_unreliable_estimate_has_its_own_exit_status(capsys):
+    assert main(["llc", "my_module:bowl", "--max-steps", "200", "--no-plot"]) == 3
+    assert "out of steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mnist"], "digits or module:function"),
+        (["absent:problem"], "no module 'absent'"),
+        (["absent.py:problem"], "no file absent.py"),
+        (["my_module:absent"], "nothing called 'absent'"),
+        (["my_module:nothing"], "must return (loss_fn, params, data)"),
+        (["my_module:mistyped"], "unknown keys ['gamma']"),
+        (["my_module:bowl", "--nbeta", "-1"], "nbeta must be a positive"),
+        (["my_module:bowl", "--plot", "absent/trace.png"], "no folder absent"),
+        (["my_module:bowl", "--plot", "my_module.py"], ".png"),
+    ],
+)
+def test_mistakes_get_a_message(arguments, message, capsys):
+    assert main(["llc", *arguments]) == 2
+    assert message in capsys.readouterr().err
