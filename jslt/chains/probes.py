@@ -28,6 +28,7 @@ class Gauges(NamedTuple):
     heat: jax.Array
     noise_heat: jax.Array
     possible_heat: jax.Array
+    fever: jax.Array
 
 
 def read_gauges(
@@ -64,10 +65,9 @@ def read_gauges(
     prior_slope = jax.grad(posterior.prior.log_prob)
     pull = trees.add(prior_slope(mode), -1.0, prior_slope(position))
     per_pass = batches.batches_per_pass(posterior.data, batch_size)
-    heats = map(jnp.asarray, heat(sampler, state, gradient, pull, noise, per_pass))
-    return Gauges(
-        curvature, noise, trees.dot(offset, gradient), trees.dot(offset, offset), *heats
-    ), stiffest
+    *heats, in_prior = map(jnp.asarray, heat(sampler, state, gradient, pull, noise, per_pass))
+    virial = trees.dot(offset, gradient) - 2 * in_prior
+    return Gauges(curvature, noise, virial, trees.dot(offset, offset), *heats), stiffest
 
 
 def energy_hessian(

@@ -24,6 +24,7 @@ class Setup:
     prior_energy: float  # the mean energy if the localization alone held the chains
     precision: float
     epsilon: float  # of the floating-point type
+    adjusted: bool  # a Metropolis test removes all bias
     accounted_for: bool  # the heat formula covers all bias on a quadratic
 
 
@@ -65,10 +66,10 @@ def local_learning_coefficient(
 
     # A direction of curvature a adds a / 2γ to the prior's energy and a / 2(a + γ) to the answer.
     # Their ratio gives the loss's share a / (a + γ), averaged as gradient noise weighs it.
-    rough = float(kept.energy.mean() - kept.heat.mean())
-    data_share = (
-        0.0 if setup.prior_energy <= max(rough, 0) else 1 - max(rough, 0) / setup.prior_energy
-    )
+    # The answer, in turn, depends on that share through the heat.
+    coldest = max(float(kept.energy.mean() - kept.heat.mean()), 0)
+    room = setup.prior_energy - float(kept.noise_heat.mean())
+    data_share = 1 - coldest / room if room > coldest else 0.0
 
     weight = 0.0
     if kept.virial.shape == kept.energy.shape and abs(deficit) < 4 * virial.stderr:
@@ -92,8 +93,15 @@ def local_learning_coefficient(
     explored = owed <= float((kept.distance**2).mean()) / far
 
     heat_error = HEAT_DOUBT * abs(float(kept.heat.mean())) + float(kept.possible_heat.mean())
+    fever = average(kept.fever)
+    if abs(fever.value) > 3 * fever.stderr:
+        heat_error += abs(fever.value * estimate.value)
+    monte_carlo_error = estimate.stderr
     if not setup.accounted_for:  # on a quadratic, the bias of U is half that of the virial
-        heat_error += math.hypot(deficit, virial.stderr) / 2
+        heat_error += max(abs(deficit) / 2 - virial.stderr, 0)
+        monte_carlo_error = math.hypot(estimate.stderr, virial.stderr)
+    elif not setup.adjusted and -deficit > 4 * virial.stderr:  # heat that no gauge foresaw
+        heat_error += -deficit / 2
 
     # What nears its limit as 1 / time has one more drift to go. At equilibrium that counts only
     # where it stands out from noise; short of it, any drift that the noise could hide counts too.
@@ -103,7 +111,7 @@ def local_learning_coefficient(
         drift_error = math.sqrt(max(drift.value**2 - (1.5 * drift.stderr) ** 2, 0))
     raw = average(kept.energy)
     return estimate.value, Diagnostics(
-        monte_carlo_error=estimate.stderr,
+        monte_carlo_error=monte_carlo_error,
         drift_error=drift_error,
         heat_error=heat_error,
         mode_error=mode_error,

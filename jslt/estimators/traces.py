@@ -14,6 +14,7 @@ class Traces(NamedTuple):
     heat: np.ndarray  # what the sampler's step and gradient noise add to the energy
     noise_heat: np.ndarray  # the part of it that is due to gradient noise
     possible_heat: np.ndarray  # a bound on any heat beyond that
+    fever: np.ndarray  # the relative excess of temperature that the heat does not explain
     distance: np.ndarray  # ‖w − ŵ‖
 
 

@@ -117,9 +117,8 @@ def left_the_basin(chain: int, drop: float) -> Problem:
 
 def divergence(window: Traces, first_draw: int, dimension: int) -> Problem | None:
     """The first chain whose energy is not finite, or is beyond any thermal fluctuation."""
-    with np.errstate(invalid="ignore"):
-        lost = ~(np.abs(window.energy) < 1e6 * dimension + 1e9)
-    lost[:, -1] |= ~np.isfinite(window.distance + window.heat + window.virial[:, -1:])[:, 0]
+    lost = ~(np.abs(window.energy) < 1e6 * dimension + 1e9)
+    lost[:, -1] |= ~np.isfinite(np.hstack(window)).all(axis=1)
     if not lost.any():
         return None
     draw, chain = np.argwhere(lost.T)[0]

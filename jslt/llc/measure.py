@@ -19,7 +19,7 @@ from jslt.estimators.llc import (
 from jslt.estimators.traces import Traces
 from jslt.estimators.verdict import Problem
 from jslt.llc.progress import Report
-from jslt.samplers.heat import is_accounted_for
+from jslt.samplers.heat import is_accounted_for, is_adjusted
 from jslt.tuning.baseline import Baseline
 from jslt.tuning.runs import WINDOW, Run
 from jslt.tuning.widths import prior_energy
@@ -40,6 +40,7 @@ class Measurer:
             prior_energy(run.target),
             precision,
             float(np.finfo(trees.dtype(run.target.center)).eps),
+            is_adjusted(run.sampler),
             is_accounted_for(run.sampler),
         )
         self.baseline = Baseline(run, on_pass=lambda: report("descending to the mode", None))
@@ -50,7 +51,8 @@ class Measurer:
             # A first guess at the answer's size; `refine` makes up for one that was too large.
             self.baseline.find(self.precision * max(self.target.dimension / 5000, 0.02))
             self.report("warming up", None)
-            self.run.start()
+            if self.run.steps_left >= WINDOW:
+                self.run.start()
             return self._sample()
         except KeyboardInterrupt:
             if not self.windows:
@@ -74,6 +76,8 @@ class Measurer:
                 continue
             if self.baseline.refine(self.precision * abs(estimate.value) / 10):
                 estimate = self._look()
+            if any(problem.name == "overheated" for problem in estimate.problems) and run.cool():
+                continue
             if verdict.is_final(
                 estimate.value, estimate.diagnostics, estimate.problems, self.precision
             ):

@@ -1,10 +1,12 @@
 """blackjax's full-batch samplers. `init` runs blackjax's adaptation, for `warmup` steps."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import blackjax
 import jax
 import jax.numpy as jnp
+import optax
 from blackjax.adaptation.base import get_filter_adapt_info_fn
 from blackjax.adaptation.mclmc_adaptation import MCLMCAdaptationState
 from blackjax.adaptation.step_size import dual_averaging_adaptation
@@ -12,55 +14,95 @@ from blackjax.adaptation.step_size import dual_averaging_adaptation
 from jslt.data import trees
 from jslt.data.trees import PyTree, Scalar, pytree_dataclass, static
 from jslt.posteriors.builders import Posterior
-from jslt.samplers.protocol import Info, full_batch_info
+from jslt.samplers.protocol import Info
+
+LogDensity = Callable[[PyTree], jax.Array]
+Settings = dict[str, Any]  # a blackjax kernel's keyword arguments
 
 
 class TunedState(NamedTuple):
-    """A blackjax state, with the kernel's settings and the gradients spent on finding them."""
-
-    inner: Any
-    settings: dict[str, jax.Array]
+    inner: Any  # blackjax's state
+    settings: Settings  # those that adaptation found
     warmup_gradients: jax.Array
+    types: PyTree  # empty arrays that remember the caller's dtypes
 
     @property
     def position(self) -> PyTree:
-        return self.inner.position
+        return optax.tree.cast_like(self.inner.position, self.types)
+
+
+class FullBatchSampler:
+    """The protocol, around a blackjax kernel.
+
+    With x64 on, blackjax works in float64 whatever it is given. The loss and the caller still
+    see the weights in their own types.
+    """
+
+    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
+        types = jax.tree.map(lambda leaf: jnp.zeros(0, leaf.dtype), position)
+        start = jax.tree.map(_float, position)
+        inner, settings, gradients = self.adapt(key, start, _log_density(posterior, types))
+        return TunedState(inner, settings, jnp.asarray(1 + gradients), types)
+
+    def step(
+        self, key: jax.Array, state: TunedState, posterior: Posterior
+    ) -> tuple[TunedState, Info]:
+        density = _log_density(posterior, state.types)
+        inner, gradients, acceptance = self.move(key, state.inner, density, state.settings)
+        # The state already holds the log density, and so the loss.
+        loss = (posterior.prior.log_prob(state.position) - state.inner.logdensity) / posterior.nbeta
+        info = Info(loss, jnp.zeros_like(loss), jnp.asarray(gradients), _float(acceptance))
+        return state._replace(inner=inner), info
+
+    def adapt(
+        self, key: jax.Array, start: PyTree, density: LogDensity
+    ) -> tuple[Any, Settings, Any]:
+        """A blackjax state, the adapted settings, and the gradients spent."""
+        raise NotImplementedError
+
+    def move(
+        self, key: jax.Array, inner: Any, density: LogDensity, adapted: Settings
+    ) -> tuple[Any, Any, Any]:
+        """The next blackjax state, the gradients spent, and the acceptance rate."""
+        raise NotImplementedError
 
 
 @pytree_dataclass
-class MALA:
+class MALA(FullBatchSampler):
     """Metropolis-adjusted Langevin. `step_size` is SGLD's ε, and where dual averaging starts."""
 
     step_size: Scalar = 1e-3
     warmup: int = static(default=500)
 
-    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
-        inner = blackjax.mala.init(position, posterior)
-        half_step = _scalar(self.step_size / 2, position)  # blackjax's step size
+    def adapt(
+        self, key: jax.Array, start: PyTree, density: LogDensity
+    ) -> tuple[Any, Settings, Any]:
+        inner = blackjax.mala.init(start, density)
+        half_step = _float(self.step_size / 2)  # blackjax's step size
         if self.warmup:
-            start, update, final = dual_averaging_adaptation(target=0.574)
+            first, update, final = dual_averaging_adaptation(target=0.574)
 
-            def adapt(carry: Any, key: jax.Array) -> tuple[Any, None]:
+            def average(carry: Any, key: jax.Array) -> tuple[Any, None]:
                 inner, averages = carry
-                size = _scalar(jnp.exp(averages.log_step_size), position)
-                inner, info = blackjax.mala.build_kernel()(key, inner, posterior, size)
-                return (inner, update(averages, info.acceptance_rate)), None
+                inner, _, acceptance = self.move(
+                    key, inner, density, {"step_size": jnp.exp(averages.log_step_size)}
+                )
+                return (inner, update(averages, acceptance)), None
 
             keys = jax.random.split(key, self.warmup)
-            (inner, averages), _ = jax.lax.scan(adapt, (inner, start(half_step)), keys)
-            half_step = _scalar(final(averages), position)
-        return TunedState(inner, {"step_size": half_step}, jnp.asarray(1 + self.warmup))
+            (inner, averages), _ = jax.lax.scan(average, (inner, first(half_step)), keys)
+            half_step = final(averages)
+        return inner, {"step_size": half_step}, self.warmup
 
-    def step(
-        self, key: jax.Array, state: TunedState, posterior: Posterior
-    ) -> tuple[TunedState, Info]:
-        inner, info = blackjax.mala.build_kernel()(key, state.inner, posterior, **state.settings)
-        report = full_batch_info(state.inner, posterior, 1, info.acceptance_rate)
-        return state._replace(inner=inner), report
+    def move(
+        self, key: jax.Array, inner: Any, density: LogDensity, adapted: Settings
+    ) -> tuple[Any, Any, Any]:
+        inner, info = blackjax.mala.build_kernel()(key, inner, density, **adapted)
+        return inner, 1, info.acceptance_rate
 
 
 @pytree_dataclass
-class HMC:
+class HMC(FullBatchSampler):
     """Hamiltonian Monte Carlo, after window adaptation of the step and a diagonal mass.
 
     Each trajectory draws its step uniformly below the adapted one. That breaks resonances, and
@@ -72,55 +114,52 @@ class HMC:
     integration_steps: int | jax.Array = 32
     warmup: int = static(default=500)
 
-    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
-        length = {"num_integration_steps": self.integration_steps}
-        return _window_adaptation(blackjax.hmc, self, key, position, posterior, length)
+    def adapt(
+        self, key: jax.Array, start: PyTree, density: LogDensity
+    ) -> tuple[Any, Settings, Any]:
+        return _window_adaptation(
+            blackjax.hmc, self, key, start, density, num_integration_steps=self.integration_steps
+        )
 
-    def step(
-        self, key: jax.Array, state: TunedState, posterior: Posterior
-    ) -> tuple[TunedState, Info]:
-        settings = _settings(self, state)
+    def move(
+        self, key: jax.Array, inner: Any, density: LogDensity, adapted: Settings
+    ) -> tuple[Any, Any, Any]:
+        settings = _unadapted(self, inner.position) | adapted
         jitter_key, key = jax.random.split(key)
-        settings["step_size"] *= jax.random.uniform(jitter_key, dtype=trees.dtype(state.position))
+        settings["step_size"] *= jax.random.uniform(jitter_key)
         inner, info = blackjax.hmc.build_kernel()(
-            key, state.inner, posterior, num_integration_steps=self.integration_steps, **settings
+            key, inner, density, num_integration_steps=self.integration_steps, **settings
         )
-        report = full_batch_info(
-            state.inner, posterior, self.integration_steps, info.acceptance_rate
-        )
-        return state._replace(inner=inner), report
+        return inner, self.integration_steps, info.acceptance_rate
 
 
 @pytree_dataclass
-class NUTS:
+class NUTS(FullBatchSampler):
     """The No-U-Turn sampler, after window adaptation of the step and a diagonal mass."""
 
     step_size: Scalar = 1e-2
     max_doublings: int = static(default=10)
     warmup: int = static(default=500)
 
-    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
-        depth = {"max_num_doublings": self.max_doublings}
-        return _window_adaptation(blackjax.nuts, self, key, position, posterior, depth)
+    def adapt(
+        self, key: jax.Array, start: PyTree, density: LogDensity
+    ) -> tuple[Any, Settings, Any]:
+        return _window_adaptation(
+            blackjax.nuts, self, key, start, density, max_num_doublings=self.max_doublings
+        )
 
-    def step(
-        self, key: jax.Array, state: TunedState, posterior: Posterior
-    ) -> tuple[TunedState, Info]:
+    def move(
+        self, key: jax.Array, inner: Any, density: LogDensity, adapted: Settings
+    ) -> tuple[Any, Any, Any]:
+        settings = _unadapted(self, inner.position) | adapted
         inner, info = blackjax.nuts.build_kernel()(
-            key,
-            state.inner,
-            posterior,
-            max_num_doublings=self.max_doublings,
-            **_settings(self, state),
+            key, inner, density, max_num_doublings=self.max_doublings, **settings
         )
-        report = full_batch_info(
-            state.inner, posterior, info.num_integration_steps, info.acceptance_rate
-        )
-        return state._replace(inner=inner), report
+        return inner, info.num_integration_steps, info.acceptance_rate
 
 
 @pytree_dataclass
-class MCLMC:
+class MCLMC(FullBatchSampler):
     """Microcanonical Langevin Monte Carlo, for two or more parameters.
 
     blackjax tunes the step, the decoherence length and a diagonal mass. There is no Metropolis
@@ -131,11 +170,12 @@ class MCLMC:
     energy_variance: float = static(default=5e-5)
     warmup: int = static(default=1000)
 
-    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> TunedState:
+    def adapt(
+        self, key: jax.Array, start: PyTree, density: LogDensity
+    ) -> tuple[Any, Settings, Any]:
         momentum_key, key = jax.random.split(key)
-        inner = blackjax.mclmc.init(position, posterior, momentum_key)
-        step_size, steps = _scalar(self.step_size, position), 0
-        settings = MCLMCAdaptationState(10 * step_size, step_size, _unit_mass(position))
+        inner, steps = blackjax.mclmc.init(start, density, momentum_key), 0
+        settings = MCLMCAdaptationState(L=_float(10 * self.step_size), **_unadapted(self, start))
         if self.warmup:
             # The third stage is left out: it stores every position to measure autocorrelation.
             inner, settings, steps = blackjax.mclmc_find_L_and_step_size(
@@ -143,58 +183,54 @@ class MCLMC:
                 self.warmup,
                 inner,
                 key,
-                logdensity_fn=posterior,
+                logdensity_fn=density,
                 frac_tune1=0.4,
                 frac_tune2=0.45,
                 frac_tune3=0.0,
                 desired_energy_var=self.energy_variance,
                 params=settings,
             )
-        return TunedState(inner, settings._asdict(), jnp.asarray(1 + 2 * steps))
+        return inner, settings._asdict(), 2 * steps
 
-    def step(
-        self, key: jax.Array, state: TunedState, posterior: Posterior
-    ) -> tuple[TunedState, Info]:
-        inner, info = blackjax.mclmc.build_kernel()(key, state.inner, posterior, **state.settings)
-        return state._replace(inner=inner), full_batch_info(
-            state.inner, posterior, 2, info.nonans * 1.0
-        )
+    def move(
+        self, key: jax.Array, inner: Any, density: LogDensity, adapted: Settings
+    ) -> tuple[Any, Any, Any]:
+        inner, info = blackjax.mclmc.build_kernel()(key, inner, density, **adapted)
+        return inner, 2, info.nonans
 
 
 def _window_adaptation(
     algorithm: Any,
     sampler: HMC | NUTS,
     key: jax.Array,
-    position: PyTree,
-    posterior: Posterior,
-    fixed: dict[str, Any],
-) -> TunedState:
+    start: PyTree,
+    density: LogDensity,
+    **fixed: Any,
+) -> tuple[Any, Settings, Any]:
     if not sampler.warmup:
-        return TunedState(algorithm.init(position, posterior), {}, jnp.asarray(1))
+        return algorithm.init(start, density), {}, 0
     adaptation = blackjax.window_adaptation(
         algorithm,
-        posterior,
-        initial_step_size=_scalar(sampler.step_size, position),
+        density,
+        initial_step_size=_float(sampler.step_size),
         adaptation_info_fn=get_filter_adapt_info_fn(info_keys={"num_integration_steps"}),
         **fixed,
     )
-    (inner, found), history = adaptation.run(key, position, sampler.warmup)
+    (inner, found), history = adaptation.run(key, start, sampler.warmup)
     settings = {name: found[name] for name in ("step_size", "inverse_mass_matrix")}
-    return TunedState(inner, settings, 1 + history.info.num_integration_steps.sum())
+    return inner, settings, history.info.num_integration_steps.sum()
 
 
-def _settings(sampler: HMC | NUTS, state: TunedState) -> dict[str, jax.Array]:
-    """The adapted settings, or else the sampler's own."""
-    given = {
-        "step_size": _scalar(sampler.step_size, state.position),
-        "inverse_mass_matrix": _unit_mass(state.position),
+def _unadapted(sampler: HMC | NUTS | MCLMC, position: PyTree) -> Settings:
+    return {
+        "step_size": _float(sampler.step_size),
+        "inverse_mass_matrix": jnp.ones(trees.size(position)),
     }
-    return given | state.settings
 
 
-def _unit_mass(position: PyTree) -> jax.Array:
-    return jnp.ones(trees.size(position), trees.dtype(position))
+def _log_density(posterior: Posterior, types: PyTree) -> LogDensity:
+    return lambda position: _float(posterior(optax.tree.cast_like(position, types)))
 
 
-def _scalar(value: Scalar, position: PyTree) -> jax.Array:
-    return jnp.asarray(value, trees.dtype(position))
+def _float(value: Any) -> jax.Array:
+    return jnp.asarray(value, float)

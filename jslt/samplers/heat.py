@@ -21,11 +21,18 @@ class Heat(NamedTuple):
     total: jax.Array | float = 0.0
     from_noise: jax.Array | float = 0.0  # the part of the total that the prior takes a share of
     possible: jax.Array | float = 0.0  # a bound on any more, which can only widen the error bar
+    fever: jax.Array | float = 0.0  # the relative excess of temperature that nothing else explains
+    in_prior: jax.Array | float = 0.0  # step-size bias that raises U but not the energy
+
+
+def is_adjusted(sampler: Sampler) -> bool:
+    """Whether a Metropolis test removes all bias."""
+    return isinstance(sampler, MALA | HMC | NUTS)
 
 
 def is_accounted_for(sampler: Sampler) -> bool:
     """Whether `heat` covers all of the sampler's bias on a quadratic, if it has any."""
-    return isinstance(sampler, MALA | HMC | NUTS | SGLD | KineticLangevin)
+    return is_adjusted(sampler) or isinstance(sampler, SGLD | KineticLangevin)
 
 
 def heat(
@@ -40,15 +47,24 @@ def heat(
         case KineticLangevin(step_size=h, friction=friction, batches=batches):
             noise = jnp.where(batches < per_pass, noise / batches, 0)
             total = h**2 * noise / (8 * jnp.tanh(h * friction / 2))
-            return Heat(total, total)
+            # The momentum is a thermometer, which also shows the heat from kinks and walls.
+            dimension = trees.size(state.momentum)
+            excess = trees.dot(state.momentum, state.momentum) - dimension
+            measured = excess * (1 + jnp.exp(h * friction)) ** 2 / 8
+            return Heat(total, total, fever=(measured - total) / (dimension / 2))
         case SGLD(step_size=size):
-            return Heat(
-                size / 8 * trees.dot(gradient, trees.add(gradient, -1.0, pull)), size / 8 * noise
+            return _overdamped(trees.scale(size, gradient), gradient, pull)._replace(
+                from_noise=size / 8 * noise
             )
         case RMSpropSGLD():
-            scaled = jax.tree.map(jnp.multiply, sampler.step_sizes(state.mean_square), gradient)
-            return Heat(trees.dot(scaled, trees.add(gradient, -1.0, pull)) / 8)
+            sizes = sampler.step_sizes(state.mean_square)
+            return _overdamped(jax.tree.map(jnp.multiply, sizes, gradient), gradient, pull)
         case SGNHT(step_size=h):
             # The thermostat takes this heat out evenly, though the stiff directions gained it.
             return Heat(possible=h * noise / (4 * jnp.maximum(state.xi, sampler.friction)))
     return Heat()
+
+
+def _overdamped(move: PyTree, gradient: PyTree, pull: PyTree) -> Heat:
+    in_prior = trees.dot(move, pull) / 8
+    return Heat(trees.dot(move, gradient) / 8 - in_prior, in_prior=in_prior)

@@ -39,14 +39,6 @@ def minibatch_info(reading: Reading, gradients: int | jax.Array = 1) -> Info:
     return Info(*reading, jnp.asarray(gradients), jnp.ones_like(reading.loss))
 
 
-def full_batch_info(
-    state: Any, posterior: Posterior, gradients: int | jax.Array, acceptance: float | jax.Array
-) -> Info:
-    """Read the loss off a blackjax state, which already holds the log density."""
-    loss = (posterior.prior.log_prob(state.position) - state.logdensity) / posterior.nbeta
-    return Info(loss, jnp.zeros_like(loss), jnp.asarray(gradients), jnp.asarray(acceptance))
-
-
 def keep_in_support(posterior: Posterior, old: Any, new: Any) -> Any:
     """Refuse a move out of the prior's support: stay, and bounce if there is momentum."""
     if not posterior.prior.bounded:

@@ -42,6 +42,7 @@ class SGLD:
         if self.gaussian:
             ascent = trees.scale(-1.0, with_prior(posterior, state.position, gradient))
             position = overdamped_langevin()(key, state.position, ascent, half_step)
+            position = optax.tree.cast_like(position, state.position)
         else:
             # Scalars are multiplied out first: each operation on a weight shows in the timings.
             pull = jax.grad(lambda w: half_step * posterior.prior.log_prob(w))(state.position)

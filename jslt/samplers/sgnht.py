@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 from blackjax.sgmcmc import sgnht
 from blackjax.sgmcmc.diffusions import sgnht as sgnht_diffusion
 from blackjax.sgmcmc.sgnht import SGNHTState
@@ -22,7 +23,8 @@ class SGNHT:
     friction: Scalar = 1.0
 
     def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> SGNHTState:
-        return sgnht.init(position, key, jnp.asarray(self.friction, trees.dtype(position)))
+        state = sgnht.init(position, key, jnp.asarray(self.friction, trees.dtype(position)))
+        return state._replace(momentum=optax.tree.cast_like(state.momentum, position))
 
     def step(
         self, key: jax.Array, state: SGNHTState, posterior: Posterior
@@ -30,11 +32,10 @@ class SGNHT:
         rows = batches.random_rows(key, posterior.data, self.batch_size)
         reading, gradient = loss_gradient(posterior, state.position, rows)
         ascent = trees.scale(-1.0, with_prior(posterior, state.position, gradient))
-        step_size, friction = (
-            jnp.asarray(x, state.xi.dtype) for x in (self.step_size, self.friction)
+        _, momentum, xi = optax.tree.cast_like(
+            sgnht_diffusion(self.friction)(key, *state, ascent, self.step_size), tuple(state)
         )
-        _, momentum, xi = sgnht_diffusion(friction)(key, *state, ascent, step_size)
         # blackjax moves with the old momentum. That is explicit Euler, which pumps energy into
         # stiff directions; moving with the new momentum is symplectic.
-        moved = SGNHTState(trees.add(state.position, step_size, momentum), momentum, xi)
+        moved = SGNHTState(trees.add(state.position, self.step_size, momentum), momentum, xi)
         return keep_in_support(posterior, state, moved), minibatch_info(reading)

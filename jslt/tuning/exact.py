@@ -59,7 +59,7 @@ class ExactRun(SteeredRun):
         self.windows += 1
 
         none: Any = np.zeros(len(positions))
-        gauges = Gauges(none, none, gather(virial), none, none, none, none)
+        gauges = Gauges(*[none] * len(Gauges._fields))._replace(virial=gather(virial))
         window = self.window(info, gauges, self.frame.distances(positions))
         self._steer(float(np.nan_to_num(info.acceptance).mean()), positions)
         return window

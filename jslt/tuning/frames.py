@@ -85,7 +85,8 @@ class WhitenedFrame(Frame):
         """Adopt the mean of several sites' energy Hessians, and convert the positions."""
         if not np.isfinite(hessians).all():
             return positions
-        hessians = (hessians + hessians.mT).astype(float) / 2
+        hessians = hessians.astype(float)
+        hessians = (hessians + hessians.mT) / 2
         floor = max(self.target.localization, self._floor(hessians))
         values, vectors = np.linalg.eigh(hessians.mean(axis=0))
         metric = vectors * np.abs(values) @ vectors.T + floor * self.axes.T @ self.axes

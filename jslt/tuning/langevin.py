@@ -21,7 +21,8 @@ from jslt.tuning.target import STEP_ROWS
 
 STEP = 1.0  # times 1 / √(top curvature); the integrator is stable below 2
 DAMPING = (0.02, 0.5)  # the range of step size × friction
-RETRIES = 8
+RETRIES = 12
+COOLINGS = 5
 
 
 class LangevinRun(SteeredRun):
@@ -37,7 +38,10 @@ class LangevinRun(SteeredRun):
         sampler = KineticLangevin(frame.width / 4, 1 / frame.width, frame.target.batch_size)
         super().__init__(frame, ensemble, sampler, max_steps)
         self.heat_share = heat_share
-        self.longest_step = math.inf
+        self.longest_step = math.inf  # makes the step grow from below
+        self.ceiling = math.inf  # below the last step that went wrong
+        self.cool_step = math.inf  # below the last step that overheated
+        self.cooled_at: list[int] = []
         self.curvature = self.noise = self.spread = 0.0
         self.energy = 0.0
 
@@ -57,7 +61,8 @@ class LangevinRun(SteeredRun):
             if not self._blew_up(window, gauges):
                 break
             self.restart(before)
-            self.longest_step = float(self.sampler.step_size) / 3
+            self.ceiling = float(self.sampler.step_size) / 2
+            self.longest_step = self.ceiling / 2
         else:
             return window._replace(
                 distance=np.full_like(window.distance, np.inf)
@@ -66,8 +71,20 @@ class LangevinRun(SteeredRun):
         self.windows += 1
         self._learn(window, gauges)
         if self.whiten():
+            self.ceiling *= 2  # it was found in other coordinates
             self._calibrate()
         return window
+
+    def cool(self) -> bool:
+        # The verdict reads the last half of the run, so a cooling shows once the run has doubled.
+        if self.cooled_at and self.windows < 2 * self.cooled_at[-1]:
+            return True
+        if len(self.cooled_at) == COOLINGS:
+            return False
+        self.cooled_at.append(self.windows)
+        self.cool_step = float(self.sampler.step_size) / 2
+        self.heat_share /= 2
+        return True
 
     def _calibrate(self) -> None:
         """Start the power iteration afresh, in new coordinates."""
@@ -92,8 +109,10 @@ class LangevinRun(SteeredRun):
     def _blew_up(self, window: Traces, gauges: Gauges) -> bool:
         if not (np.isfinite(window.energy).all() and np.isfinite(gauges).all()):
             return True
-        unstable = self.sampler.step_size**2 * gauges.curvature.max() > 16
-        return bool(unstable or window.heat.mean() > 10 * max(self.energy, self.target.dimension))
+        # A thermal energy is below the dimension; noise swings it as far down as up.
+        thermal = 10 * (self.target.dimension + 10) - 20 * min(float(window.energy.min()), 0)
+        too_stiff = self.sampler.step_size**2 * float(gauges.curvature.max()) > 16
+        return bool(too_stiff or max(window.energy.max(), window.heat.max()) > thermal)
 
     def _learn(self, window: Traces, gauges: Gauges) -> None:
         gain = max(4 / (self.windows + 3), 0.02)
@@ -106,9 +125,12 @@ class LangevinRun(SteeredRun):
         self.spread += gain * (float(gauges.spread.mean()) - self.spread)
         self.energy += gain * (float(window.energy.mean() - window.heat.mean()) - self.energy)
         self.longest_step = min(self.longest_step, float(self.sampler.step_size) * 2) * (1 + gain)
+        self.ceiling *= 1 + 1 / (self.windows + 20)
 
     def _steer(self, most_batches: int) -> None:
-        step = min(STEP / math.sqrt(self.curvature), self.longest_step)
+        step = min(
+            STEP / math.sqrt(self.curvature), self.longest_step, self.ceiling, self.cool_step
+        )
         # Without noise, the best friction is the frequency of the chains' widest swings.
         frequency = math.sqrt(self.target.dimension / self.spread) if self.spread else math.inf
         damping = float(np.clip(step * frequency, *DAMPING))

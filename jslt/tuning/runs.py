@@ -64,6 +64,10 @@ class Run:
         self.window_cost = self.steps - before
         return self.window(info, gauges, np.sqrt(gauges.spread))
 
+    def cool(self) -> bool:
+        """Answer a verdict of overheated, if this run can; say whether to wait for the effect."""
+        return False
+
     def move(self) -> Info:
         shared = (self.sampler, self.frame.posterior)
         self.states, info = unzip(self.ensemble.map(_move, shared, self.states))
@@ -111,6 +115,7 @@ class Run:
             gauges.heat,
             gauges.noise_heat,
             gauges.possible_heat,
+            gauges.fever,
             distance,
         )
         return Traces(*(np.reshape(x, (len(distance), -1)) for x in series))

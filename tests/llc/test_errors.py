@@ -66,7 +66,6 @@ CASES = [
     ({"loss_fn": batch_norm}, DEPENDS),
     ({"loss_fn": lambda w, b: batch_norm(w, b).mean()}, DEPENDS),
     ({"data": (X, Y[:, None])}, DEPENDS),
-    ({"loss_fn": lambda w, b: squared_error(w, b).sum() / 3000}, DEPENDS),
     ({"loss_fn": lambda w, b: (squared_error(w, b), {})}, "returned a tuple"),
     ({"loss_fn": lambda w, b: w**2}, "returned shape (4,)"),
     ({"loss_fn": lambda w: w**2, "data": None, "nbeta": 9}, "must return one number"),

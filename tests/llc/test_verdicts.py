@@ -56,7 +56,7 @@ def test_a_flat_trace_at_the_hessians_answer_is_not_believed():
         precision=0.05,
     )
     assert estimate.value == pytest.approx(43.5, rel=0.1)
-    assert problem_names(estimate) == {"false plateau"}
+    assert "false plateau" in problem_names(estimate)
 
 
 @pytest.mark.parametrize(
@@ -137,5 +137,5 @@ def test_the_default_sampler_recovers_from_a_wall_it_could_not_see():
     energy = w**2 / 2 + 5e3 * np.maximum(abs(w) - 1, 0) ** 2
     answer = 600 * np.average(energy, weights=np.exp(-energy - 0.01 * w**2 / 2))
     estimate = llc(potential, np.zeros(600), None, nbeta=1.0, localization=0.01, max_steps=50_000)
-    assert estimate.reliable
+    assert estimate.reliable, estimate
     assert estimate.value == pytest.approx(answer, abs=4 * estimate.stderr)

@@ -34,7 +34,7 @@ def test_densities_match_their_definitions():
 def test_minibatch_densities_average_to_the_full_one():
     posterior = jslt.log_posterior(squared_error, PRIOR, DATA)
     values = jax.vmap(posterior, (None, 0))(W, (X.reshape(5, 10, 3), Y.reshape(5, 10)))
-    assert values.mean() == pytest.approx(posterior(W), rel=1e-5)
+    assert values.mean() == pytest.approx(float(posterior(W)), rel=1e-5)
 
 
 def test_grad_and_vmap_reach_every_argument():

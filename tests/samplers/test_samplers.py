@@ -106,6 +106,7 @@ def test_chains_stay_in_a_box_and_fill_it(sampler):
         jslt.KineticLangevin(1e-2, 1.0),
         jslt.MALA(warmup=20),
         jslt.HMC(warmup=20),
+        jslt.MCLMC(warmup=20),
     ],
 )
 def test_float32_stays_float32_with_x64_on(sampler):
