@@ -1,5 +1,6 @@
 """Problems whose answers follow from mathematics alone."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -52,9 +53,7 @@ def linear_network_loss(layers, batch):
 
 def deepest_linear_network(widths, rank, n):
     """Every layer is the identity on the first `rank` units and zero on the rest."""
-    layers = [
-        np.eye(a, b) * (np.arange(b) < rank) for a, b in zip(widths, widths[1:], strict=False)
-    ]
+    layers = [np.eye(a, b) * (np.arange(b) < rank) for a, b in itertools.pairwise(widths)]
     x = 5 * np.random.default_rng(0).normal(size=(n, widths[0]))
     return layers, (x, x @ np.linalg.multi_dot(layers))
 

@@ -11,6 +11,7 @@ from jslt.estimators.traces import Traces, between, heat_in_energy, stretched
 
 BURN_IN = 0.5  # the share of the run that is dropped
 HEAT_DOUBT = 0.2  # the share of the heat correction that may be wrong, off a quadratic
+VAGUE = 0.1  # a virial ratio with a larger error than this is no evidence of equilibrium
 FAR = 1000.0  # squared travel, in thermal widths, beyond which a steady estimate is believed
 
 
@@ -21,6 +22,7 @@ class Setup:
     dimension: int
     localization: float
     thermal_width: float
+    bend_width: float  # where the loss leaves the power law that it follows near the centre
     prior_energy: float  # the mean energy if the localization alone held the chains
     precision: float
     epsilon: float  # of the floating-point type
@@ -63,45 +65,26 @@ def local_learning_coefficient(
     earlier = Traces(*(between(series, BURN_IN / 2, BURN_IN) for series in record))
     virial = average(kept.virial - 2 * stretched(kept.heat, kept.virial.shape[1]))
     deficit = setup.dimension - virial.value
-
-    # A direction of curvature a adds a / 2γ to the prior's energy and a / 2(a + γ) to the answer.
-    # Their ratio gives the loss's share a / (a + γ), averaged as gradient noise weighs it.
-    # The answer, in turn, depends on that share through the heat.
-    coldest = max(float(kept.energy.mean() - kept.heat.mean()), 0)
-    room = setup.prior_energy - float(kept.noise_heat.mean())
-    data_share = 1 - coldest / room if room > coldest else 0.0
-
-    weight = 0.0
-    if kept.virial.shape == kept.energy.shape and abs(deficit) < 4 * virial.stderr:
-        weight = _control_weight(kept)
+    data_share = _data_share(kept, setup.prior_energy)
+    usable = kept.virial.shape == kept.energy.shape and abs(deficit) < 4 * virial.stderr
+    weight = _control_weight(kept) if usable else 0.0
 
     def corrected(part: Traces) -> Measurement:
         draws = part.energy.shape[1]
-        heat, total = (
-            stretched(heat_in_energy(part, data_share), draws),
-            stretched(part.heat, draws),
-        )
-        control = weight * (part.virial - 2 * total - setup.dimension) if weight else 0.0
-        return average(part.energy - heat - control)
+        energy = part.energy - stretched(heat_in_energy(part, data_share), draws)
+        if weight:
+            energy -= weight * (part.virial - 2 * stretched(part.heat, draws) - setup.dimension)
+        return average(energy)
 
     estimate, before = corrected(kept), corrected(earlier)
     drift = Measurement(estimate.value - before.value, math.hypot(estimate.stderr, before.stderr))
 
     # Directions that are short of equilibrium owe the virial one each, and hold the distance.
     owed = deficit - 2 * virial.stderr - 2 * setup.precision * abs(estimate.value)
-    far = min(FAR * setup.thermal_width**2, 1 / setup.localization)
-    explored = owed <= float((kept.distance**2).mean()) / far
-
-    heat_error = HEAT_DOUBT * abs(float(kept.heat.mean())) + float(kept.possible_heat.mean())
-    fever = average(kept.fever)
-    if abs(fever.value) > 3 * fever.stderr:
-        heat_error += abs(fever.value * estimate.value)
-    monte_carlo_error = estimate.stderr
-    if not setup.accounted_for:  # on a quadratic, the bias of U is half that of the virial
-        heat_error += max(abs(deficit) / 2 - virial.stderr, 0)
-        monte_carlo_error = math.hypot(estimate.stderr, virial.stderr)
-    elif not setup.adjusted and -deficit > 4 * virial.stderr:  # heat that no gauge foresaw
-        heat_error += -deficit / 2
+    if virial.stderr > VAGUE * setup.dimension:
+        owed = max(deficit, 0) + virial.stderr
+    far = min(max(FAR * setup.thermal_width**2, setup.bend_width**2), 1 / setup.localization)
+    excused = float((kept.distance**2).mean()) / far
 
     # What nears its limit as 1 / time has one more drift to go. At equilibrium that counts only
     # where it stands out from noise; short of it, any drift that the noise could hide counts too.
@@ -109,11 +92,15 @@ def local_learning_coefficient(
         drift_error = 1.25 * math.hypot(*drift)
     else:
         drift_error = math.sqrt(max(drift.value**2 - (1.5 * drift.stderr) ** 2, 0))
+    # Any other such direction may yet add half a nat, less what the control variate made up.
+    missing = max(deficit - virial.stderr - excused, 0) * max(0.5 - weight, 0)
+
     raw = average(kept.energy)
     return estimate.value, Diagnostics(
-        monte_carlo_error=monte_carlo_error,
-        drift_error=drift_error,
-        heat_error=heat_error,
+        # With no formula for a sampler's bias, the virial must vouch for it, and has noise too.
+        monte_carlo_error=math.hypot(estimate.stderr, 0 if setup.accounted_for else virial.stderr),
+        drift_error=math.hypot(drift_error, missing),
+        heat_error=_heat_error(kept, setup, virial, estimate.value),
         mode_error=mode_error,
         # Rounding inside the loss cannot be seen from here: trust half of the digits.
         rounding_error=rounding + math.sqrt(setup.epsilon) * abs(estimate.value),
@@ -121,7 +108,7 @@ def local_learning_coefficient(
         data_share=data_share,
         drift=drift,
         virial_ratio=Measurement(*(x / setup.dimension for x in virial)),
-        explored=bool(explored),
+        explored=bool(owed <= excused),
         r_hat=r_hat(kept.energy),
         effective_draws=float(kept.energy.var()) / raw.stderr**2 if raw.stderr else 0.0,
     )
@@ -142,6 +129,30 @@ def baseline_free_estimates(
         cooled(baseline_free.from_variance(energy, noise)),
         cooled(baseline_free.from_two_temperatures(energy, noise)),
     )
+
+
+def _data_share(kept: Traces, prior_energy: float) -> float:
+    """The loss's share a / (a + γ) of the curvature, averaged as gradient noise weighs it.
+
+    A direction adds a / 2γ to the prior's energy and a / 2(a + γ) to the answer, so the share is
+    one less their ratio. The answer depends on the share in turn, through the heat.
+    """
+    coldest = max(float(kept.energy.mean() - kept.heat.mean()), 0)
+    room = prior_energy - float(kept.noise_heat.mean())
+    return 1 - coldest / room if room > coldest else 0.0
+
+
+def _heat_error(kept: Traces, setup: Setup, virial: Measurement, value: float) -> float:
+    if setup.adjusted:
+        return 0.0
+    error = HEAT_DOUBT * abs(float(kept.heat.mean())) + float(kept.possible_heat.mean())
+    fever = average(kept.fever)
+    if abs(fever.value) > 3 * fever.stderr:
+        error += abs(fever.value * value)
+    excess = (virial.value - setup.dimension) / 2  # on a quadratic, the bias of U
+    if not setup.accounted_for:
+        return error + max(abs(excess) - virial.stderr, 0)
+    return error + excess if excess > 2 * virial.stderr else error
 
 
 def _control_weight(kept: Traces) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jslt.estimators.averages import Measurement
 from jslt.estimators.llc import BURN_IN, Diagnostics
 from jslt.estimators.traces import Traces, between
 
@@ -92,12 +93,8 @@ def judge(record: Traces, value: float, found: Diagnostics, precision: float) ->
         )
 
 
-def is_final(
-    value: float, found: Diagnostics | None, problems: tuple[Problem, ...], precision: float
-) -> bool:
-    """Whether more steps are needless, or useless."""
-    assert found is not None
-    allowed = precision * abs(value)
+def is_final(found: Diagnostics, problems: tuple[Problem, ...], allowed: float) -> bool:
+    """Whether more steps are needless, or useless, given the error that is allowed."""
     if not problems:
         # An error that is itself estimated would stop the run whenever it came out too small.
         return math.hypot(found.stderr, found.monte_carlo_error) <= allowed
@@ -130,7 +127,8 @@ def divergence(window: Traces, first_draw: int, dimension: int) -> Problem | Non
     )
 
 
-def out_of_steps(value: float, stderr: float, precision: float, steps: int) -> Problem:
+def out_of_steps(measured: Measurement, precision: float, steps: int) -> Problem:
+    value, stderr = measured
     cause = f"The run ended after {steps:,} steps, too soon to be judged."
     if math.inf > stderr > precision * abs(value) > 0:
         cause = (

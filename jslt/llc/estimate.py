@@ -13,7 +13,7 @@ from jslt.llc.plan import plan_run
 from jslt.llc.progress import reporter
 from jslt.samplers.protocol import Sampler
 from jslt.tuning.target import prepare
-from jslt.tuning.widths import default_localization, thermal_width
+from jslt.tuning.widths import Ladder
 
 
 def estimate_llc(
@@ -67,11 +67,12 @@ def estimate_llc(
     with reporter(progress) as report:
         report("checking the problem", None)
         target = prepare(loss_fn, params, data, mask, nbeta, batch_size)
-        target.localize(localization or default_localization(target))
+        ladder = Ladder(target)
+        target.localize(localization or ladder.default_localization())
         run = plan_run(
             target,
             key,
-            thermal_width(target),
+            ladder.thermal_width(target.localization),
             precision=precision,
             max_steps=max_steps,
             chains=chains,
@@ -79,7 +80,7 @@ def estimate_llc(
             sampler=sampler,
         )
         with contextlib.closing(run.ensemble):
-            return Measurer(run, precision, report).measure()
+            return Measurer(run, ladder, precision, report).measure()
 
 
 def _check_sampler(sampler: Sampler, batch_size: int | None) -> int | None:

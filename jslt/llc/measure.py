@@ -22,7 +22,7 @@ from jslt.llc.progress import Report
 from jslt.samplers.heat import is_accounted_for, is_adjusted
 from jslt.tuning.baseline import Baseline
 from jslt.tuning.runs import WINDOW, Run
-from jslt.tuning.widths import prior_energy
+from jslt.tuning.widths import Ladder
 
 LEAST_WINDOWS = 16  # before a verdict of reliable
 MOST_DRAWS = 2**24  # over all chains, which bounds the traces' memory
@@ -31,17 +31,18 @@ UNKNOWN = Measurement(math.nan, math.nan)
 
 
 class Measurer:
-    def __init__(self, run: Run, precision: float, report: Report) -> None:
+    def __init__(self, run: Run, ladder: Ladder, precision: float, report: Report) -> None:
         self.run, self.target, self.precision, self.report = run, run.target, precision, report
         self.setup = Setup(
-            run.target.dimension,
-            run.target.localization,
-            run.frame.thermal_width,
-            prior_energy(run.target),
-            precision,
-            float(np.finfo(trees.dtype(run.target.center)).eps),
-            is_adjusted(run.sampler),
-            is_accounted_for(run.sampler),
+            dimension=run.target.dimension,
+            localization=run.target.localization,
+            thermal_width=run.frame.thermal_width,
+            bend_width=ladder.bend_width,
+            prior_energy=ladder.prior_energy(run.target.localization),
+            precision=precision,
+            epsilon=float(np.finfo(trees.dtype(run.target.center)).eps),
+            adjusted=is_adjusted(run.sampler),
+            accounted_for=is_accounted_for(run.sampler),
         )
         self.baseline = Baseline(run, on_pass=lambda: report("descending to the mode", None))
         self.windows: list[Traces] = []
@@ -60,47 +61,48 @@ class Measurer:
             return self._with(self._look(), verdict.INTERRUPTED)
 
     def _sample(self) -> Estimate:
-        run, next_look = self.run, 4
-        while len(self.windows) * WINDOW * run.ensemble.chains < MOST_DRAWS:
-            if (window := run.next_window()) is None:
+        next_look = 4
+        while len(self.windows) * WINDOW * self.run.ensemble.chains < MOST_DRAWS:
+            if (window := self.run.next_window()) is None:
                 break
             diverged = verdict.divergence(window, len(self.windows) * WINDOW, self.target.dimension)
             self.windows.append(window)
             if diverged:
                 return self._estimate(UNKNOWN, [diverged])
-            if len(self.windows) < next_look:
-                continue
-            next_look = 4 * math.ceil(GROWTH * len(self.windows) / 4)
-            estimate = self._look()
-            if len(self.windows) < LEAST_WINDOWS:
-                continue
-            if self.baseline.refine(self.precision * abs(estimate.value) / 10):
+            if len(self.windows) >= next_look:
+                next_look = 4 * math.ceil(GROWTH * len(self.windows) / 4)
                 estimate = self._look()
-            if any(problem.name == "overheated" for problem in estimate.problems) and run.cool():
-                continue
-            if verdict.is_final(
-                estimate.value, estimate.diagnostics, estimate.problems, self.precision
-            ):
-                return self._with(estimate, self._lower_ground(estimate))
-            if estimate.value < 0 and (problem := self._lower_ground(estimate)):
-                return self._with(estimate, problem)
+                if len(self.windows) >= LEAST_WINDOWS and (final := self._conclude(estimate)):
+                    return final
 
         estimate = self._look()
         estimate = self._with(estimate, self._lower_ground(estimate))
-        if len(self.windows) >= LEAST_WINDOWS and estimate.stderr <= self.precision * abs(
-            estimate.value
-        ):
+        if len(self.windows) >= LEAST_WINDOWS and estimate.stderr <= self._allowed(estimate):
             return estimate
-        return self._with(
-            estimate,
-            verdict.out_of_steps(estimate.value, estimate.stderr, self.precision, estimate.steps),
-        )
+        measured = Measurement(estimate.value, estimate.stderr)
+        return self._with(estimate, verdict.out_of_steps(measured, self.precision, estimate.steps))
+
+    def _conclude(self, estimate: Estimate) -> Estimate | None:
+        """Mend what can be mended, and return the result if there is nothing left to wait for."""
+        if self.baseline.refine(self._allowed(estimate) / 10):
+            estimate = self._look()
+        if any(problem.name == "overheated" for problem in estimate.problems) and self.run.cool():
+            return None
+        assert estimate.diagnostics is not None
+        if verdict.is_final(estimate.diagnostics, estimate.problems, self._allowed(estimate)):
+            return self._with(estimate, self._lower_ground(estimate))
+        if estimate.value < 0 and (problem := self._lower_ground(estimate)):
+            return self._with(estimate, problem)
+        return None
+
+    def _allowed(self, estimate: Estimate) -> float:
+        return self.precision * abs(estimate.value)
 
     def _lower_ground(self, estimate: Estimate) -> Problem | None:
         if not self.windows:
             return None
         lowest = int(self.windows[-1].energy.mean(axis=1).argmin())
-        drop = self.baseline.drop_below(lowest, self.precision * abs(estimate.value))
+        drop = self.baseline.drop_below(lowest, self._allowed(estimate))
         return verdict.left_the_basin(lowest, drop) if drop else None
 
     def _look(self) -> Estimate:

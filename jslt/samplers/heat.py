@@ -1,6 +1,6 @@
 """Heat: how much a sampler's step size and gradient noise add to the mean energy nβL.
 
-The formulas are exact on a quadratic, and are derived in docs/methods.md.
+The formulas are exact on a quadratic, and are listed in docs/methods.md.
 """
 
 from typing import Any, NamedTuple

@@ -64,9 +64,8 @@ class LangevinRun(SteeredRun):
             self.ceiling = float(self.sampler.step_size) / 2
             self.longest_step = self.ceiling / 2
         else:
-            return window._replace(
-                distance=np.full_like(window.distance, np.inf)
-            )  # given up as diverged
+            # No step is small enough, so let the verdict see a divergence.
+            return window._replace(distance=np.full_like(window.distance, np.inf))
 
         self.windows += 1
         self._learn(window, gauges)
@@ -90,21 +89,21 @@ class LangevinRun(SteeredRun):
         """Start the power iteration afresh, in new coordinates."""
         for _ in range(int(np.clip(self.max_steps // 100, 1, 6))):
             gauges = self.read_gauges()
-        self.curvature = max(float(gauges.curvature.max()), self.frame.least_curvature)
+        top = np.nan_to_num(gauges.curvature, nan=self.reach**-2, posinf=self.reach**-2).max()
+        self.curvature = max(float(top), self.frame.least_curvature)
         self.noise, self.spread = float(gauges.noise.mean()), float(gauges.spread.mean())
 
     def _attempt(self) -> tuple[Traces, Gauges]:
         if not isinstance(self.frame, WhitenedFrame):
             info, gauges = self.move(), self.read_gauges()
             return self.window(info, gauges, np.sqrt(gauges.spread)), gauges
-        shared = (self.sampler, self.frame.posterior)
-        self.states, infos, virial = unzip(
-            self.ensemble.map(_move_with_virial, shared, self.states)
+        moved = self.ensemble.map(
+            _move_with_virial, (self.sampler, self.frame.posterior), self.states
         )
+        self.states, infos, virial = unzip(moved)
         gauges, distances = self.read_gauges(), self.frame.distances(gather(self.positions()))
-        return self.window(
-            self.spend(infos), gauges._replace(virial=gather(virial)), distances
-        ), gauges
+        window = self.window(self.spend(infos), gauges._replace(virial=gather(virial)), distances)
+        return window, gauges
 
     def _blew_up(self, window: Traces, gauges: Gauges) -> bool:
         if not (np.isfinite(window.energy).all() and np.isfinite(gauges).all()):
@@ -118,9 +117,8 @@ class LangevinRun(SteeredRun):
         gain = max(4 / (self.windows + 3), 0.02)
         curvature, noise = float(gauges.curvature.max()), float(gauges.noise.mean())
         # Quick to follow a rise in curvature, slow to trust a fall.
-        self.curvature *= (max(curvature, self.frame.least_curvature) / self.curvature) ** (
-            max(gain, 0.25) if curvature > self.curvature else gain
-        )
+        rate = max(gain, 0.25) if curvature > self.curvature else gain
+        self.curvature *= (max(curvature, self.frame.least_curvature) / self.curvature) ** rate
         self.noise += gain * (noise - self.noise)
         self.spread += gain * (float(gauges.spread.mean()) - self.spread)
         self.energy += gain * (float(window.energy.mean() - window.heat.mean()) - self.energy)
@@ -138,10 +136,8 @@ class LangevinRun(SteeredRun):
         # The heat is within its share when  batches × tanh(damping / 2) ≥ demand.
         demand = step**2 * self.noise / (8 * self.heat_share * max(self.energy, 0.5))
         least = min(round(STEP_ROWS / self.target.batch_size), 8) or 1
-        per_pass, most_batches = (
-            self.target.per_pass,
-            min(most_batches, 4 * int(self.sampler.batches)),
-        )
+        per_pass = self.target.per_pass
+        most_batches = min(most_batches, 4 * int(self.sampler.batches))
         if per_pass <= min(most_batches, max(demand / math.tanh(damping / 2), least)):
             batches = per_pass
         else:

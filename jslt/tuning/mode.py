@@ -138,12 +138,9 @@ def _line_search(
         if long == math.inf:
             length = min(secant, 10 * length)
         else:
-            length = float(
-                np.clip(
-                    np.nan_to_num(secant, posinf=0),
-                    short + 0.1 * (long - short),
-                    (short + long) / 2,
-                )
+            lowest_length, halfway = short + 0.1 * (long - short), (short + long) / 2
+            length = (
+                min(max(secant, lowest_length), halfway) if secant < math.inf else lowest_length
             )
     return None
 

@@ -16,89 +16,110 @@ from jslt.data.parameters import Weights
 from jslt.posteriors.builders import Posterior
 from jslt.tuning.target import Target
 
-OCTAVES = 60  # the search covers widths within a factor 2^60 of the weights' own size
+OCTAVES = 60  # searches cover widths within a factor 2^60 of the weights' own size
+# Rises, in half nats a weight, at which a localization of that width stops mattering.
+NEGLIGIBLE, NEGLIGIBLE_ON_A_QUADRATIC = 1e4, 1e6
 
 
-def thermal_width(target: Target) -> float:
-    """The nudge that adds half a nat a weight to U: a safe first scale for any sampler."""
-    unit, rise = _ladder(target)
-    half = target.dimension / 2
+class Ladder:
+    """The rise of nβL around the centre at the widths  unit · 2^rung."""
 
-    def too_wide(rung: int) -> bool:
-        return not rise(rung) + half * target.localization * (unit * 2.0**rung) ** 2 <= half
+    def __init__(self, target: Target) -> None:
+        self.target, self.posterior = target, target.posterior  # while it is based at the centre
+        self.half = target.dimension / 2
+        norm = math.hypot(*(np.linalg.norm(np.asarray(w)) for w in target.center.values()))
+        self.weight_size = norm / math.sqrt(target.dimension)
+        self.unit = self.weight_size or 1.0
+        self.rises: dict[float, float] = {}
+        self.first, self.bend = self._power_law()
 
-    return unit * 2.0 ** _last_before(too_wide, -4)
+    @property
+    def bend_width(self) -> float:
+        """Where the rise leaves the power law that it follows at small widths."""
+        return (
+            self.width(self.bend)
+            if self.rise(self.bend) < NEGLIGIBLE_ON_A_QUADRATIC * self.half
+            else math.inf
+        )
 
+    def thermal_width(self, localization: float) -> float:
+        """The nudge that adds half a nat a weight to U: a safe first scale for any sampler."""
 
-def prior_energy(target: Target) -> float:
-    """The mean rise of nβL under the localization alone."""
-    unit, rise = _ladder(target)
-    energy = rise(math.log2(target.localization**-0.5 / unit))
-    return math.inf if math.isnan(energy) else energy
+        def too_wide(rung: int) -> bool:
+            return (
+                not self.rise(rung) + self.half * localization * self.width(rung) ** 2 <= self.half
+            )
 
+        return self.width(_first_where(too_wide, -4) - 1)
 
-def default_localization(target: Target) -> float:
-    """1 / width², by the rule in docs/llc.md.
+    def prior_energy(self, localization: float) -> float:
+        """The mean rise under the localization alone."""
+        energy = self.rise(math.log2(localization**-0.5 / self.unit))
+        return math.inf if math.isnan(energy) else energy
 
-    The width is the weights' own size, which keeps chains in their basin. It grows where the
-    loss keeps one power law further out than that, and never grows beyond the point at which
-    localization has become negligible.
-    """
-    unit, rise = _ladder(target)
-    half = target.dimension / 2
-    baseline = np.asarray(target.posterior.baseline)
-    resolution = 100 * np.finfo(baseline.dtype).eps * target.nbeta * np.abs(baseline).mean()
+    def default_localization(self) -> float:
+        """1 / width², by the rule in docs/llc.md."""
+        if self.first == self.bend:
+            rung = 0
+        elif all(abs(self._power(r) - 2) < 0.02 for r in range(self.first + 1, self.bend + 1)):
+            rung = self._reaching(
+                NEGLIGIBLE_ON_A_QUADRATIC * self.half, self.bend
+            )  # no basin to leave
+        else:
+            rung = max(self.bend, 0) if self.weight_size else self.bend
+            if self.rise(rung) >= self.half:  # the data outweighs the localization: let it decide
+                rung = max(rung, self.bend + 4)
+            if not self.rise(rung) < NEGLIGIBLE * self.half:
+                rung = self._reaching(NEGLIGIBLE * self.half, rung)
+        return float(f"{self.width(rung) ** -2:.2g}")
 
-    def reaching(level: float, start: int) -> int:
-        return _last_before(lambda rung: not rise(rung) < level, start) + 1
+    def width(self, rung: float) -> float:
+        return self.unit * 2.0**rung
 
-    def power(rung: int) -> float:
-        low, high = rise(rung), rise(rung + 1)
+    def rise(self, rung: float) -> float:
+        if rung not in self.rises:
+            target = self.target
+            directions = int(np.clip(2**15 // target.dimension, 2, 64))
+            rise = _rise(
+                self.posterior, target.center, self.width(rung), target.batch_size, directions
+            )
+            self.rises[rung] = float(rise)
+        return self.rises[rung]
+
+    def _power_law(self) -> tuple[int, int]:
+        """The rungs between which the rise keeps one exponent. Equal if there is no rise."""
+        losses = np.asarray(self.posterior.baseline)
+        resolution = 100 * np.finfo(losses.dtype).eps * self.target.nbeta * np.abs(losses).mean()
+        if all(abs(self.rise(rung)) <= resolution for rung in (0, 16)):
+            return 0, 0
+        if not self.weight_size:
+            first = self._reaching(self.half, 0) - 1
+        else:
+            first = -6 if self.rise(-6) < self.half else self._reaching(self.half, -6)
+        if self.rise(first) < resolution:
+            first = self._reaching(resolution, first)
+        bend = first + 1
+        while (
+            abs(self._power(bend) - self._power(first)) < 0.25
+            and self.rise(bend) < NEGLIGIBLE_ON_A_QUADRATIC * self.half
+            and bend < OCTAVES
+        ):
+            bend += 1
+        return first, bend
+
+    def _power(self, rung: int) -> float:
+        low, high = self.rise(rung), self.rise(rung + 1)
         return math.log2(high / low) if 0 < low < math.inf and 0 < high < math.inf else math.nan
 
-    if not any(rise(rung) for rung in (0, 8)):  # the loss ignores these weights
-        return float(f"{unit**-2:.2g}")
-    first = min(reaching(half, -6), -6) if _weight_size(target) else reaching(half, 0) - 1
-    if rise(first) < resolution:
-        first = reaching(resolution, first)
-    bend = first + 1
-    while abs(power(bend) - power(first)) < 0.25 and rise(bend) < 1e6 * half and bend < OCTAVES:
-        bend += 1
-
-    if all(abs(power(rung) - 2) < 0.02 for rung in range(first + 1, bend + 1)):
-        chosen = reaching(1e6 * half, bend)  # a quadratic has no basin to leave
-    else:
-        chosen = max(bend, 0) if _weight_size(target) else bend
-        if rise(chosen) >= half:  # the data outweighs the localization, so let it decide
-            chosen = max(chosen, bend + 4)
-        if not rise(chosen) < 1e4 * half:
-            chosen = reaching(1e4 * half, chosen)
-    return float(f"{(unit * 2.0**chosen) ** -2:.2g}")
+    def _reaching(self, level: float, start: int) -> int:
+        return _first_where(lambda rung: not self.rise(rung) < level, start)
 
 
-def _weight_size(target: Target) -> float:
-    norm = math.hypot(*(np.linalg.norm(np.asarray(w)) for w in target.center.values()))
-    return norm / math.sqrt(target.dimension)
-
-
-def _ladder(target: Target) -> tuple[float, Callable[[float], float]]:
-    """A unit of width, and the rise of nβL at unit · 2^rung."""
-    unit = _weight_size(target) or 1.0
-    directions = int(np.clip(2**15 // target.dimension, 2, 64))
-
-    @functools.cache
-    def rise(rung: float) -> float:
-        width = unit * 2.0**rung
-        return float(_rise(target.posterior, target.center, width, target.batch_size, directions))
-
-    return unit, rise
-
-
-def _last_before(condition: Callable[[int], bool], rung: int) -> int:
-    """Walk from `rung` to the last one below those where the condition holds."""
+def _first_where(condition: Callable[[int], bool], rung: int) -> int:
+    """Walk from `rung` to the lowest of the run of rungs where the condition holds."""
     while condition(rung) and rung > -OCTAVES:
         rung -= 1
-    while not condition(rung + 1) and rung < OCTAVES:
+    while not condition(rung) and rung < OCTAVES:
         rung += 1
     return rung
 

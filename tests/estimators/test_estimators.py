@@ -48,7 +48,7 @@ def verdict_on(change):
     energy, none = np.random.default_rng(0).gamma(5, size=(4, 4096)), np.zeros((4, 1))
     traces = Traces(change(energy), 0 * energy, none + 10, none, none, none, none, none + 0.1)
     value, found = local_learning_coefficient(
-        traces, Setup(10, 1.0, 0.03, 1e4, 0.01, 1e-7, True, True), 0, 0
+        traces, Setup(10, 1.0, 0.03, 1.0, 1e4, 0.01, 1e-7, True, True), 0, 0
     )
     return {problem.name: problem.cause for problem in judge(traces, value, found, 0.01)}
 

@@ -11,7 +11,7 @@ import numpy as np
 
 def bowl():
     print("loading")
-    return {"loss_fn": lambda w: (w**2).sum() / 2, "params": np.zeros(3), "nbeta": 9, "localization": 1}
+    return dict(loss_fn=lambda w: w @ w / 2, params=np.zeros(3), nbeta=9, localization=1)
 
 def mean():
     return lambda w, y: (w - y) ** 2 / 2, np.zeros(()), np.linspace(-1, 1, 2000)
