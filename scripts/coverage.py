@@ -14,7 +14,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-ROW = re.compile(r"(right|flagged|WRONG) +(\S+) +(\S+) \+- (\S+) *exact +\S+ +(\S+) s")
+ROW = re.compile(r"(right|flagged|WRONG) +(\S+) +(\S+) \+- (\S+) *exact")
 
 
 def main() -> None:
@@ -27,19 +27,18 @@ def main() -> None:
             mark, case, *numbers = row.groups()
             runs[case].append((mark != "flagged", *map(float, numbers)))
 
-    print("| case | answer | mean estimate | mean stderr | held | reliable | median seconds |")
-    print("| --- " * 7 + "|")
+    print("| case | answer | mean estimate | mean stderr | held | reliable |")
+    print("| --- " * 6 + "|")
     for case, rows in runs.items():
         answer, doubt = answers[case]
-        reliable, values, errors, seconds = zip(*rows, strict=True)
+        reliable, values, errors = zip(*rows, strict=True)
         held = sum(
             abs(v - answer) <= 2 * math.hypot(e, doubt) for v, e in zip(values, errors, strict=True)
         )
         print(
             f"| {case} | {answer:.5g}{f' ± {doubt:.2g}' if doubt else ''} "
             f"| {statistics.mean(values):.5g} | {statistics.mean(errors):.2g} "
-            f"| {held}/{len(rows)} | {sum(reliable)}/{len(rows)} | "
-            f"{statistics.median(seconds):.1f} |"
+            f"| {held}/{len(rows)} | {sum(reliable)}/{len(rows)} |"
         )
 
 

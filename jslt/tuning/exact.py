@@ -20,8 +20,8 @@ from jslt.tuning.steered import SteeredRun
 
 ACCEPTANCE = 0.85
 LONGEST_TRAJECTORY = 512
-# Long trajectories cross the flat directions; short ones redraw the energy for far less.
-SHORTENINGS = (1, 16, 4, 16, 4, 16, 4, 16)
+SHORTEST_TRAJECTORY = 6  # unless even the longest is shorter
+OPENING = 4  # windows in which all trajectories are long
 
 
 class ExactRun(SteeredRun):
@@ -34,6 +34,7 @@ class ExactRun(SteeredRun):
     def __init__(self, frame: WhitenedFrame, ensemble: Ensemble, max_steps: int) -> None:
         super().__init__(frame, ensemble, HMC(0.5, 4, warmup=0), max_steps)
         self.variances = np.ones(self.target.dimension)
+        self.spent = np.zeros(4)  # on each length of trajectory
 
     def restart(self, positions: list[jax.Array]) -> None:
         super().restart(positions)
@@ -43,15 +44,7 @@ class ExactRun(SteeredRun):
         affordable = int((self.steps_left - 1) // WINDOW)
         if affordable < 1:
             return None
-        length = math.ceil(3 * math.sqrt(self.variances.max()) / self.sampler.step_size)
-        if self.windows >= len(SHORTENINGS):
-            length = max(
-                min(length, LONGEST_TRAJECTORY) // SHORTENINGS[self.windows % len(SHORTENINGS)],
-                min(length, 8),
-            )
-        length = min(
-            max(length, 2), LONGEST_TRAJECTORY, affordable, max(self.max_steps // (16 * WINDOW), 2)
-        )
+        length = min(self._next_length(), affordable, max(self.max_steps // (16 * WINDOW), 2))
         self.sampler = dataclasses.replace(self.sampler, integration_steps=length)
         shared = (self.sampler, self.frame.posterior)
         self.states, infos, virial = unzip(self.ensemble.map(_move, shared, self.states))
@@ -63,6 +56,21 @@ class ExactRun(SteeredRun):
         window = self.window(info, gauges, self.frame.distances(positions))
         self._steer(float(np.nan_to_num(info.acceptance).mean()), positions)
         return window
+
+    def _next_length(self) -> int:
+        """Long trajectories cross the flat directions, and short ones redraw the energy for less.
+
+        The lengths are a factor of four apart, and each gets an equal share of the gradients.
+        """
+        longest = math.ceil(3 * math.sqrt(self.variances.max()) / self.sampler.step_size)
+        lengths = np.clip(longest, 2, LONGEST_TRAJECTORY) // 4 ** np.arange(len(self.spent))
+        if self.windows < OPENING:
+            return int(lengths[0])
+        usable = max(int((lengths >= SHORTEST_TRAJECTORY).sum()), 1)
+        level = self.spent[:usable].argmin()
+        self.spent[usable:] = self.spent[level]  # levels out of use earn no credit
+        self.spent[level] += lengths[level]
+        return int(lengths[level])
 
     def _steer(self, acceptance: float, positions: np.ndarray) -> None:
         # The gain falls, so that the chains end up with a fixed kernel.

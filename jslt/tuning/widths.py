@@ -30,7 +30,9 @@ class Ladder:
         norm = math.hypot(*(np.linalg.norm(np.asarray(w)) for w in target.center.values()))
         self.weight_size = norm / math.sqrt(target.dimension)
         self.unit = self.weight_size or 1.0
-        self.rises: dict[float, float] = {}
+        losses = np.asarray(self.posterior.baseline)
+        self.resolution = 100 * np.finfo(losses.dtype).eps * target.nbeta * np.abs(losses).mean()
+        self.probes: dict[float, list[float]] = {}
         self.first, self.bend = self._power_law()
 
     @property
@@ -66,8 +68,9 @@ class Ladder:
                 NEGLIGIBLE_ON_A_QUADRATIC * self.half, self.bend
             )  # no basin to leave
         else:
-            rung = max(self.bend, 0) if self.weight_size else self.bend
-            if self.rise(rung) >= self.half:  # the data outweighs the localization: let it decide
+            rung = 0 if self.weight_size else self.bend
+            wide = max(rung, self.bend)
+            if self.rise(wide) >= self.half and self._is_convex(wide):  # the data can hold chains
                 rung = max(rung, self.bend + 4)
             if not self.rise(rung) < NEGLIGIBLE * self.half:
                 rung = self._reaching(NEGLIGIBLE * self.half, rung)
@@ -77,27 +80,33 @@ class Ladder:
         return self.unit * 2.0**rung
 
     def rise(self, rung: float) -> float:
-        if rung not in self.rises:
+        return self._probe(rung)[0]
+
+    def _is_convex(self, last: int) -> bool:
+        """Whether every row's loss curves upwards, as in a linear model or at an exact fit."""
+        probes = map(self._probe, range(self.first, last + 1))
+        return all(least >= -1e-4 * mean - self.resolution for mean, least in probes)
+
+    def _probe(self, rung: float) -> list[float]:
+        if rung not in self.probes:
             target = self.target
             directions = int(np.clip(2**15 // target.dimension, 2, 64))
-            rise = _rise(
+            rises = _rises(
                 self.posterior, target.center, self.width(rung), target.batch_size, directions
             )
-            self.rises[rung] = float(rise)
-        return self.rises[rung]
+            self.probes[rung] = np.asarray(rises).tolist()
+        return self.probes[rung]
 
     def _power_law(self) -> tuple[int, int]:
         """The rungs between which the rise keeps one exponent. Equal if there is no rise."""
-        losses = np.asarray(self.posterior.baseline)
-        resolution = 100 * np.finfo(losses.dtype).eps * self.target.nbeta * np.abs(losses).mean()
-        if all(abs(self.rise(rung)) <= resolution for rung in (0, 16)):
+        if all(abs(self.rise(rung)) <= self.resolution for rung in (0, 16)):
             return 0, 0
         if not self.weight_size:
             first = self._reaching(self.half, 0) - 1
         else:
             first = -6 if self.rise(-6) < self.half else self._reaching(self.half, -6)
-        if self.rise(first) < resolution:
-            first = self._reaching(resolution, first)
+        if self.rise(first) < self.resolution:
+            first = self._reaching(self.resolution, first)
         bend = first + 1
         while (
             abs(self._power(bend) - self._power(first)) < 0.25
@@ -125,10 +134,10 @@ def _first_where(condition: Callable[[int], bool], rung: int) -> int:
 
 
 @functools.partial(jax.jit, static_argnames=("batch_size", "directions"))
-def _rise(
+def _rises(
     posterior: Posterior, center: Weights, width: float, batch_size: int, directions: int
 ) -> jax.Array:
-    """Nudges come in opposite pairs on the same rows, so that the slope at the centre cancels."""
+    """The mean rise and the least of any row. Nudges come in opposite pairs, so slopes cancel."""
     seeds = np.random.default_rng(0).integers(2**32, size=(directions, 2), dtype=np.uint32)
     keys = jax.random.wrap_key_data(jnp.repeat(seeds, 2, axis=0), impl="threefry2x32")
 
@@ -137,6 +146,8 @@ def _rise(
         # Signs alone would all lie on the diagonals, where a valley may run.
         nudge = bits.near_normal(key, center)
         rows = batches.random_rows(key, posterior.data, batch_size)
-        return posterior.losses(trees.add(center, side * width, nudge), rows).mean()
+        return posterior.losses(trees.add(center, side * width, nudge), rows)
 
-    return posterior.nbeta * jax.lax.map(nudged_loss, (keys, np.tile([1, -1], directions))).mean()
+    losses = jax.lax.map(nudged_loss, (keys, np.tile([1, -1], directions)))
+    rises = posterior.nbeta * losses.reshape(directions, 2, -1).mean(axis=1)
+    return jnp.stack([rises.mean(), rises.min()])

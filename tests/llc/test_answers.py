@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import jslt
 from tests.known import (
@@ -181,3 +182,30 @@ def test_a_second_call_with_other_parameters_compiles_nothing(n, d):
         counts.append(sum(event.endswith("backend_compile_duration") for event in events))
     assert counts[0] > 0
     assert counts[1] == 0
+
+
+def test_with_no_settings_logistic_regression_reads_half_its_dimension():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(8000, 5))
+    y = rng.random(8000) < expit(x.sum(axis=1) / 3)
+
+    def loss_fn(w, batch):
+        return jnp.logaddexp(0, batch[0] @ w) - batch[1] * (batch[0] @ w)
+
+    estimate = jslt.estimate_llc(loss_fn, np.full(5, 1 / 3), (x, y), key=KEY)
+    assert estimate.reliable
+    assert estimate.value == pytest.approx(2.5, rel=0.015)
+
+
+def test_a_network_on_noisy_data_is_localized_to_the_size_of_its_weights():
+    rng = np.random.default_rng(0)
+    x, first, second = rng.normal(size=(2000, 3)), rng.normal(size=(3, 8)), rng.normal(size=8)
+    y = np.tanh(x @ first) @ second + rng.normal(size=2000)
+
+    def loss_fn(params, batch):
+        return squared_error(params[1], (jnp.tanh(batch[0] @ params[0]), batch[1]))
+
+    estimate = jslt.estimate_llc(loss_fn, [first, second], (x, y), key=KEY, max_steps=1)
+    assert estimate.localization == pytest.approx(
+        1 / np.mean(np.append(first, second) ** 2), rel=0.05
+    )
