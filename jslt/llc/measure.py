@@ -91,18 +91,21 @@ class Measurer:
         assert estimate.diagnostics is not None
         if verdict.is_final(estimate.diagnostics, estimate.problems, self._allowed(estimate)):
             return self._with(estimate, self._lower_ground(estimate))
-        if estimate.value < 0 and (problem := self._lower_ground(estimate)):
+        if estimate.value < 0 and (problem := self._lower_ground(estimate, final=False)):
             return self._with(estimate, problem)
         return None
 
     def _allowed(self, estimate: Estimate) -> float:
         return self.precision * abs(estimate.value)
 
-    def _lower_ground(self, estimate: Estimate) -> Problem | None:
+    def _lower_ground(self, estimate: Estimate, final: bool = True) -> Problem | None:
         if not self.windows:
             return None
         lowest = int(self.windows[-1].energy.mean(axis=1).argmin())
-        drop = self.baseline.drop_below(lowest, self._allowed(estimate))
+        position = self.run.position_of(lowest)
+        if final:
+            self.run.release()
+        drop = self.baseline.drop_below(position, self._allowed(estimate))
         return verdict.left_the_basin(lowest, drop) if drop else None
 
     def _look(self) -> Estimate:

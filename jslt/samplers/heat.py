@@ -50,7 +50,7 @@ def heat(
             # The momentum is a thermometer, which also shows the heat from kinks and walls.
             dimension = trees.size(state.momentum)
             excess = trees.dot(state.momentum, state.momentum) - dimension
-            measured = excess * (1 + jnp.exp(h * friction)) ** 2 / 8
+            measured = excess * (1 + jnp.exp(jnp.minimum(h * friction, 10))) ** 2 / 8
             return Heat(total, total, fever=(measured - total) / (dimension / 2))
         case SGLD(step_size=size):
             return _overdamped(trees.scale(size, gradient), gradient, pull)._replace(

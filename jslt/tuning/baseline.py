@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jslt.data.trees import PyTree
+from jslt.tuning.faults import explain_bad_gradient
 from jslt.tuning.mode import BadGradientError, Mode, find_mode
 from jslt.tuning.runs import Run
-from jslt.tuning.target import explain_bad_gradient
 
 MOST_PASSES = 5000
 
@@ -32,7 +32,8 @@ class Baseline:
         try:
             mode = self._descend(self.mode.position, tolerance, self.run.steps_left / 4)
         except BadGradientError:
-            raise explain_bad_gradient(self.target) from None
+            target = self.target
+            raise explain_bad_gradient(target.posterior, target.center, target.batch_size) from None
         if mode is not None:
             self.run.frame.move_origin(mode.position)
             self.center_energy -= mode.energy
@@ -49,12 +50,12 @@ class Baseline:
         self.mode = mode or self.mode
         return True
 
-    def drop_below(self, chain: int, tolerance: float) -> float:
-        """How far below the mode a descent from the chain's position ends: zero if it does not."""
+    def drop_below(self, position: PyTree, tolerance: float) -> float:
+        """How far below the mode a descent from a chain's position ends: zero if it does not."""
         run = self.run
         steps = min(run.steps / 10, run.max_steps - run.steps)
         try:
-            found = self._descend(run.position_of(chain), tolerance, steps)
+            found = self._descend(position, tolerance, steps)
         except BadGradientError:
             return 0.0
         drop = 0.0 if found is None else self.mode.potential - found.potential

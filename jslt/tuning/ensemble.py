@@ -13,6 +13,7 @@ from jslt.chains.run import for_each_chain
 from jslt.data.trees import PyTree
 
 Groups = list[PyTree]  # for each group, a tree whose leaves have a leading axis over its chains
+ChainProgram = Callable[..., PyTree]
 
 
 class Ensemble:
@@ -26,14 +27,12 @@ class Ensemble:
         self.key, self.chains = key, chains
         self.ids = list(np.arange(chains, dtype=np.uint32).reshape(-1, group_size))
         self.ticks = itertools.count()
-        self.pool = (
-            ThreadPoolExecutor(min(len(self.ids), os.cpu_count() or 1)) if threaded else None
-        )
+        self.pool = ThreadPoolExecutor(os.cpu_count()) if threaded else None
         self.compiled: set[Callable[..., Any]] = set()
 
     def map(
         self,
-        program: "ChainProgram",
+        program: ChainProgram,
         shared: tuple[Any, ...],
         *groups: Groups,
         in_turn: bool = False,
@@ -53,9 +52,8 @@ class Ensemble:
                 return jax.block_until_ready(result)
 
         jobs = list(zip(self.ids, *groups, strict=True))
-        if (
-            self.pool is None or in_turn or program not in self.compiled
-        ):  # one thread compiles for all
+        # A first call stays in this thread, which compiles the program for all.
+        if self.pool is None or in_turn or program not in self.compiled:
             self.compiled.add(program)
             return [run(*job) for job in jobs]
         return list(self.pool.map(lambda job: run(*job), jobs))
@@ -63,9 +61,6 @@ class Ensemble:
     def close(self) -> None:
         if self.pool is not None:
             self.pool.shutdown(cancel_futures=True)
-
-
-ChainProgram = Callable[..., PyTree]
 
 
 def chain_program(donate: bool = False) -> Callable[[Callable[..., PyTree]], ChainProgram]:

@@ -64,6 +64,10 @@ class Run:
         self.window_cost = self.steps - before
         return self.window(info, gauges, np.sqrt(gauges.spread))
 
+    def release(self) -> None:
+        """End the run, and free the chains' memory."""
+        self.states, self.stiffest = [], []
+
     def cool(self) -> bool:
         """Answer a verdict of overheated, if this run can; say whether to wait for the effect."""
         return False

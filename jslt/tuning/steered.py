@@ -50,11 +50,10 @@ class SteeredRun(Run):
         positions = frame.whiten(np.asarray(hessians), positions)
         # Ever rarer, so that the kept half of a run sees one change at most: a preconditioner
         # that follows the chains biases them.
-        self.next_whitening = (
-            self.windows + 1 if self.windows < 4 else self.windows * (8 if frame.settled else 2)
-        )
-        if frame.settled and self.windows < 4:
-            self.next_whitening = 8
+        if self.windows < 4:
+            self.next_whitening = 8 if frame.settled else self.windows + 1
+        else:
+            self.next_whitening = self.windows * (8 if frame.settled else 2)
         self.restart([jax.device_put(p) for p in np.split(positions, len(self.states))])
         return True
 

@@ -3,20 +3,18 @@
 import dataclasses
 import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 
 from jslt.data import batches, checks, memory, parameters, trees
-from jslt.data.losses import LossFn, as_array, per_example
+from jslt.data.losses import LossFn
 from jslt.data.parameters import Frozen, Weights
 from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior, local_posterior
-from jslt.posteriors.gradients import loss_gradient
 from jslt.posteriors.priors import localizing_prior
+from jslt.tuning import faults
 
 DENSE_LIMIT = 512  # the most weights that get a dense preconditioner
 LARGE = 50_000  # weights, beyond which memory counts, and two chains are enough
@@ -97,33 +95,10 @@ def prepare(
         f"A batch of {target.batch_size:,} rows",
         "Lower batch_size.",
     )
-    if target.rows > 1:
-        _check_rows_are_independent(target)
+    faults.check_rows_are_independent(posterior, center, target.batch_size)
     target.rebase(center)
-    losses = np.asarray(target.posterior.baseline)
-    for row in np.flatnonzero(~np.isfinite(losses))[:1]:
-        raise ValueError(f"The loss at params is {checks.spell(losses[row])}{_in_row(data, row)}.")
+    faults.check_losses_are_finite(target.posterior)
     return target
-
-
-def explain_bad_gradient(target: Target) -> ValueError:
-    """Find the first row, and its leaf, whose gradient at the centre is not finite."""
-
-    @jax.jit
-    def gradient(posterior: Posterior, weights: Weights, rows: jax.Array) -> Weights:
-        return loss_gradient(posterior, weights, rows)[1]
-
-    def fault(rows: Any) -> str | None:
-        rows = np.broadcast_to(rows, target.batch_size)
-        return checks.first_not_finite(gradient(target.posterior, target.center, rows))
-
-    for first in range(0, target.rows, target.batch_size):
-        batch = np.minimum(first + np.arange(target.batch_size), target.rows - 1)
-        for row in batch if fault(batch) else ():
-            if leaf := fault(row):
-                where = _in_row(target.posterior.data, row)
-                return ValueError(f"The gradient of the loss is not finite{where}: {leaf}.")
-    return ValueError("The gradient of nbeta times the loss overflows at params.")
 
 
 def _loss_of_weights(
@@ -153,46 +128,3 @@ def _backward_pass(posterior: Posterior, weights: Weights, rows: int) -> list[ja
     """The arrays that differentiation keeps."""
     pullback = jax.vjp(lambda w: posterior.losses(w, jnp.zeros(rows, int)), weights)[1]
     return jax.tree.leaves(pullback)
-
-
-def _check_rows_are_independent(target: Target) -> None:
-    count = min(max(target.batch_size, 2), target.rows, 8)
-    rows = np.linspace(0, target.rows - 1, count).astype(np.int32)
-    usual, regrouped = jax.device_get(_regrouped_losses(target.posterior, target.center, rows))
-    rounding = 100 * np.finfo(usual.dtype).eps * np.abs(usual).max()
-    with np.errstate(invalid="ignore"):
-        tolerance = np.nan_to_num(rounding + 1e-2 * np.abs(usual - usual.mean()).mean())
-    if not any(np.allclose(usual, x, rtol=1e-3, atol=tolerance, equal_nan=True) for x in regrouped):
-        raise ValueError(
-            "An example's loss depends on the rest of its batch, so batches do not estimate one "
-            "mean loss. The usual causes are batch norm or dropout in training mode, shapes that "
-            "broadcast to (batch, batch), and a mean over unequal numbers of tokens. Use "
-            "evaluation mode and return one loss per example."
-        )
-
-
-@jax.jit
-def _regrouped_losses(
-    posterior: Posterior, center: Weights, rows: jax.Array
-) -> tuple[jax.Array, list[jax.Array]]:
-    """Losses of a few rows, and what they should equal if each row stands alone."""
-
-    def nudged(w: jax.Array) -> jax.Array:
-        """Off the minimum, where the losses are more than rounding error."""
-        return w * (1 + 0.1 * jnp.cos(jnp.arange(w.size, dtype=w.dtype)).reshape(w.shape))
-
-    weights = jax.tree.map(nudged, center)
-    batch = batches.take(posterior.data, rows)
-    whole = as_array(posterior.loss_fn(weights, batch))
-    losses = per_example(posterior.loss_fn, weights, batch)
-    if whole.size == 1:  # `losses` came from one row at a time: their mean or their sum will do
-        return whole.reshape(1), [losses.mean()[None], losses.sum()[None]]
-    half = len(rows) // 2
-    moved = posterior.losses(
-        weights, jnp.concatenate([rows[:1].repeat(len(rows) - half), rows[:half]])
-    )
-    return losses[:half], [moved[-half:]]
-
-
-def _in_row(data: PyTree, row: int) -> str:
-    return "" if data is None else f" in row {row}"

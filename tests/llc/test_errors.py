@@ -65,6 +65,8 @@ CASES = [
     ),
     ({"loss_fn": batch_norm}, DEPENDS),
     ({"loss_fn": lambda w, b: batch_norm(w, b).mean()}, DEPENDS),
+    ({"loss_fn": lambda w, b: squared_error(w, (b[0] - b[0].mean(0), b[1])).mean() + 1e4}, DEPENDS),
+    ({"loss_fn": lambda w, b: squared_error(w, b).sum() + w @ w}, "a summed loss"),
     ({"data": (X, Y[:, None])}, DEPENDS),
     ({"loss_fn": lambda w, b: (squared_error(w, b), {})}, "returned a tuple"),
     ({"loss_fn": lambda w, b: w**2}, "returned shape (4,)"),

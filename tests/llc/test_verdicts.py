@@ -134,6 +134,13 @@ def test_ctrl_c_keeps_what_was_measured(monkeypatch):
     assert estimate.value == pytest.approx(PROBLEM.llc(), abs=4 * estimate.stderr)
 
 
+def test_the_default_sampler_cools_itself_on_a_loss_with_kinks():
+    """Each weight is Laplace distributed, with a mean energy of one."""
+    estimate = llc(lambda w: abs(w).sum(), np.zeros(600), None, nbeta=100.0, localization=1e-3)
+    assert estimate.reliable, estimate
+    assert estimate.value == pytest.approx(600, abs=3 * estimate.stderr)
+
+
 def test_the_default_sampler_recovers_from_a_wall_it_could_not_see():
     """The curvature is 1 at the centre and 10⁴ beyond |w| = 1, in each of 600 directions."""
 

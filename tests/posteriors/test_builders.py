@@ -99,12 +99,12 @@ def test_priors_over_a_tree():
     low = {"a": np.zeros(2000), "b": np.ones(2000)}
     box = jslt.uniform_prior(low, {"a": 2.0, "b": 5.0})
     inside = box.sample(KEY)
-    assert stats.kstest(inside["b"], "uniform", (1, 4)).pvalue > 1e-3
+    assert stats.kstest(inside["b"], stats.uniform(1, 4).cdf).pvalue > 1e-3
     assert box.log_prob(inside) == pytest.approx(-2000 * math.log(8), rel=1e-5)
     assert box.log_prob(inside | {"a": inside["a"].at[0].set(2.1)}) == -np.inf
 
     draw = jslt.normal_prior(low, 3.0).sample(KEY)
-    assert stats.kstest(draw["b"], "norm", (1, 3)).pvalue > 1e-3
+    assert stats.kstest(draw["b"], stats.norm(1, 3).cdf).pvalue > 1e-3
     assert abs(np.corrcoef(draw["a"], draw["b"])[0, 1]) < 4 / 2000**0.5
 
 
