@@ -6,12 +6,13 @@ import jax
 
 from jslt.data import checks
 from jslt.data.losses import LossFn
-from jslt.data.trees import PyTree
+from jslt.data.trees import PyTree, as_pytree
 from jslt.estimators.estimate import Estimate
 from jslt.llc.measure import Measurer
 from jslt.llc.plan import plan_run
 from jslt.llc.progress import reporter
 from jslt.samplers.protocol import Sampler
+from jslt.tuning.programs import make_room
 from jslt.tuning.target import prepare
 from jslt.tuning.widths import Ladder
 
@@ -64,6 +65,7 @@ def estimate_llc(
     if sampler is not None:
         batch_size = _check_sampler(sampler, batch_size)
 
+    make_room((as_pytree(loss_fn), params, data, sampler), (repr(mask), chains, batch_size))
     with reporter(progress) as report:
         report("checking the problem", None)
         target = prepare(loss_fn, params, data, mask, nbeta, batch_size)

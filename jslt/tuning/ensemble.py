@@ -11,6 +11,7 @@ import numpy as np
 
 from jslt.chains.run import for_each_chain
 from jslt.data.trees import PyTree
+from jslt.tuning import programs
 
 Groups = list[PyTree]  # for each group, a tree whose leaves have a leading axis over its chains
 ChainProgram = Callable[..., PyTree]
@@ -70,7 +71,7 @@ def chain_program(donate: bool = False) -> Callable[[Callable[..., PyTree]], Cha
     """
 
     def decorate(function: Callable[..., PyTree]) -> ChainProgram:
-        def program(
+        def for_group(
             key: jax.Array,
             tick: jax.Array,
             ids: jax.Array,
@@ -85,10 +86,9 @@ def chain_program(donate: bool = False) -> Callable[[Callable[..., PyTree]], Cha
 
             return for_each_chain(one_chain, ids, *first, *rest)
 
-        program.__name__ = function.__name__
-        return jax.jit(
-            program, static_argnames="static", donate_argnames=("first",) if donate else ()
-        )
+        for_group.__name__ = function.__name__
+        donated = ("first",) if donate else ()
+        return programs.program(static_argnames="static", donate_argnames=donated)(for_group)
 
     return decorate
 

@@ -11,6 +11,7 @@ from jslt.data.losses import as_array, per_example
 from jslt.data.parameters import Weights
 from jslt.posteriors.builders import Posterior
 from jslt.posteriors.gradients import loss_gradient
+from jslt.tuning.programs import program
 
 
 def check_losses_are_finite(posterior: Posterior) -> None:
@@ -55,12 +56,12 @@ def explain_bad_gradient(posterior: Posterior, center: Weights, batch_size: int)
     return ValueError("The gradient of nbeta times the loss overflows at params.")
 
 
-@jax.jit
+@program()
 def _gradient(posterior: Posterior, weights: Weights, rows: jax.Array) -> Weights:
     return loss_gradient(posterior, weights, rows)[1]
 
 
-@jax.jit
+@program()
 def _regrouped_losses(
     posterior: Posterior, center: Weights, rows: jax.Array
 ) -> tuple[jax.Array, list[jax.Array], jax.Array]:

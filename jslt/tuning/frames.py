@@ -8,6 +8,7 @@ from jslt.data.parameters import Weights
 from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior
 from jslt.posteriors.coordinates import Coordinates
+from jslt.tuning.programs import program
 from jslt.tuning.target import Target
 
 SURPRISE = 3.0  # how much stiffer one chain may find a direction than the others do
@@ -112,6 +113,6 @@ class WhitenedFrame(Frame):
         self.coordinates = Coordinates(self.anchor, axes)
 
 
-@jax.jit
+@program()
 def _to_weights(coordinates: Coordinates, position: jax.Array) -> Weights:
     return coordinates(position)

@@ -18,6 +18,7 @@ from jslt.data import batches, trees
 from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior
 from jslt.posteriors.gradients import accumulate, with_prior
+from jslt.tuning.programs import program
 
 PATIENCE = 8  # iterations in which nothing may change before the search is believed
 
@@ -145,7 +146,7 @@ def _line_search(
     return None
 
 
-@partial(jax.jit, static_argnames="batch_size")
+@program(static_argnames="batch_size")
 def _visit(
     posterior: Posterior, position: PyTree, direction: PyTree, length: float, batch_size: int
 ) -> tuple[PyTree, PyTree, jax.Array]:
@@ -162,12 +163,12 @@ def _visit(
     return position, gradient, jnp.stack([energy, potential, slope, steepness])
 
 
-@partial(jax.jit, static_argnames="memory")
+@program(static_argnames="memory")
 def _no_pairs(position: PyTree, memory: int) -> Any:
     return optax.scale_by_lbfgs(memory).init(position)
 
 
-@partial(jax.jit, donate_argnames=("position", "gradient", "pairs"))
+@program(donate_argnames=("position", "gradient", "pairs"))
 def _direction(
     position: PyTree, gradient: PyTree, pairs: Any
 ) -> tuple[Any, PyTree, jax.Array, PyTree]:

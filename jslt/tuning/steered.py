@@ -1,7 +1,6 @@
 """What the two self-tuning runs share: restarts, and updates of the preconditioner."""
 
 import math
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from jslt.posteriors.builders import Posterior
 from jslt.samplers.protocol import Sampler
 from jslt.tuning.ensemble import Groups, chain_program, gather
 from jslt.tuning.frames import WhitenedFrame
+from jslt.tuning.programs import program
 from jslt.tuning.runs import Run
 
 ROWS_PER_WEIGHT = 6  # a Hessian from fewer rows would have false flat directions
@@ -68,7 +68,7 @@ def _restart(key: jax.Array, sampler: Sampler, posterior: Posterior, position: P
     return sampler.init(key, position, posterior)
 
 
-@partial(jax.jit, static_argnames="batch_size")
+@program(static_argnames="batch_size")
 def _hessians(
     key: jax.Array, posterior: Posterior, positions: jax.Array, count: int, batch_size: int
 ) -> jax.Array:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior, local_posterior
 from jslt.posteriors.priors import localizing_prior
 from jslt.tuning import faults
+from jslt.tuning.programs import program
 
 DENSE_LIMIT = 512  # the most weights that get a dense preconditioner
 LARGE = 50_000  # weights, beyond which memory counts, and two chains are enough
@@ -109,7 +109,7 @@ def _loss_of_weights(
         return loss_fn(frozen.merge(weights), *batch)
 
 
-@partial(jax.jit, static_argnames="batch_size")
+@program(static_argnames="batch_size")
 def _every_loss(posterior: Posterior, position: Weights, batch_size: int) -> jax.Array:
     def batch_losses(index: jax.Array) -> jax.Array:
         return posterior.losses(position, batches.ordered_rows(batch_size, index))
@@ -123,7 +123,7 @@ def _activations_per_row(posterior: Posterior, center: Weights) -> int:
     return max(two - one, 1)
 
 
-@partial(jax.jit, static_argnames="rows")
+@program(static_argnames="rows")
 def _backward_pass(posterior: Posterior, weights: Weights, rows: int) -> list[jax.Array]:
     """The arrays that differentiation keeps."""
     pullback = jax.vjp(lambda w: posterior.losses(w, jnp.zeros(rows, int)), weights)[1]

@@ -3,7 +3,6 @@
 The nudges are the same on every call, so the default localization does not depend on the key.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ import numpy as np
 from jslt.data import batches, bits, trees
 from jslt.data.parameters import Weights
 from jslt.posteriors.builders import Posterior
+from jslt.tuning.programs import program
 from jslt.tuning.target import Target
 
 OCTAVES = 60  # searches cover widths within a factor 2^60 of the weights' own size
@@ -133,7 +133,7 @@ def _first_where(condition: Callable[[int], bool], rung: int) -> int:
     return rung
 
 
-@functools.partial(jax.jit, static_argnames=("batch_size", "directions"))
+@program(static_argnames=("batch_size", "directions"))
 def _rises(
     posterior: Posterior, center: Weights, width: float, batch_size: int, directions: int
 ) -> jax.Array:

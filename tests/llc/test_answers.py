@@ -1,5 +1,7 @@
 """The default call against closed forms and quadrature."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from scipy.special import expit
 
 import jslt
+from jslt.tuning import programs
 from tests.known import (
     KEY,
     assert_right,
@@ -209,3 +212,14 @@ def test_a_network_on_noisy_data_is_localized_to_the_size_of_its_weights():
     assert estimate.localization == pytest.approx(
         1 / np.mean(np.append(first, second) ** 2), rel=0.05
     )
+
+
+def test_a_loop_over_new_functions_does_not_hoard_their_compiled_code(monkeypatch):
+    monkeypatch.setattr(programs, "MOST_PROBLEMS", 2)
+    monkeypatch.setattr(programs, "_problems", [])
+    client, alive = jax.devices()[0].client, []
+    for _ in range(5):
+        jslt.estimate_llc(lambda w: w @ w, np.zeros(2), key=KEY, nbeta=10.0, max_steps=200)
+        gc.collect()
+        alive.append(len(client.live_executables()))
+    assert alive[2] == alive[4] < alive[3]
