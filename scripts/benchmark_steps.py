@@ -7,6 +7,8 @@ peak resident memory (Linux only), each case in a process of its own.
 """
 
 import argparse
+import ctypes
+import gc
 import math
 import multiprocessing
 import os
@@ -119,6 +121,9 @@ def peak_bytes(call: Callable[[], Any]) -> int:
         )
 
     seconds(call)
+    gc.collect()
+    time.sleep(1)  # XLA frees its buffers late
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = read("VmRSS")
     seconds(call)
