@@ -101,12 +101,16 @@ class Measurer:
     def _lower_ground(self, estimate: Estimate, final: bool = True) -> Problem | None:
         if not self.windows:
             return None
-        lowest = int(self.windows[-1].energy.mean(axis=1).argmin())
-        position = self.run.position_of(lowest)
+        # One chain may just have hopped back, so many chains get several descents.
+        count = min(math.ceil(self.run.ensemble.chains / 8), 8)
+        lowest = self.windows[-1].energy.mean(axis=1).argsort()[:count].tolist()
+        positions = [self.run.position_of(chain) for chain in lowest]
         if final:
             self.run.release()
-        drop = self.baseline.drop_below(position, self._allowed(estimate))
-        return verdict.left_the_basin(lowest, drop) if drop else None
+        for chain, position in zip(lowest, positions, strict=True):
+            if drop := self.baseline.drop_below(position, self._allowed(estimate)):
+                return verdict.left_the_basin(chain, drop)
+        return None
 
     def _look(self) -> Estimate:
         """The estimate so far."""
