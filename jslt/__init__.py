@@ -1,8 +1,10 @@
 """Singular learning theory on JAX."""
 
 from jslt.chains.run import Chains, run_chains
-from jslt.estimators.estimate import Estimate
+from jslt.estimators.results import Estimate
 from jslt.estimators.verdict import Problem
+from jslt.evidence.free_energy import FreeEnergyCurve, free_energy_curve
+from jslt.evidence.wbic import estimate_wbic, wbic_curve
 from jslt.llc.estimate import estimate_llc
 from jslt.posteriors.builders import Posterior, local_posterior, log_posterior, tempered_posterior
 from jslt.posteriors.priors import Prior, normal_prior, uniform_prior

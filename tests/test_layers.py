@@ -5,7 +5,10 @@ from pathlib import Path
 
 import jslt
 
-LAYERS = ["data", "posteriors", "samplers", "chains", "estimators", "tuning", "llc", "workflows"]
+LAYERS = [
+    *["data", "posteriors", "zoo", "samplers", "chains", "estimators", "tuning", "annealing"],
+    *["llc", "evidence", "workflows"],
+]
 
 
 def test_imports_point_downwards():

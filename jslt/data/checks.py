@@ -38,11 +38,11 @@ def prng_key(key: Any) -> jax.Array:
     raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
 
 
-def same_length(data: PyTree) -> None:
+def same_length(data: PyTree, name: str = "data") -> None:
     """Every leaf has the same, non-empty, leading axis. This reads shapes only, so it traces."""
-    shapes = {path: np.shape(leaf) for path, leaf in _named_leaves(data).items()}
+    shapes = {path: np.shape(leaf) for path, leaf in _named_leaves(data, name).items()}
     if not shapes:
-        raise ValueError("data is empty. For a loss with no data, pass data=None.")
+        raise ValueError(f"{name} is empty. For a loss with no data, pass data=None.")
     for path, shape in shapes.items():
         if not shape:
             raise ValueError(
@@ -51,16 +51,25 @@ def same_length(data: PyTree) -> None:
     lengths = set(map(operator.itemgetter(0), shapes.values()))
     if len(lengths) > 1:
         listed = ", ".join(f"{path} has {shape[0]} rows" for path, shape in shapes.items())
-        raise ValueError(f"The leaves of data have different lengths: {listed}.")
+        raise ValueError(f"The leaves of {name} have different lengths: {listed}.")
     if lengths == {0}:
-        raise ValueError("data is empty: its leaves have no rows.")
+        raise ValueError(f"{name} is empty: its leaves have no rows.")
 
 
-def clean_data(data: PyTree, dtype: jnp.dtype) -> PyTree:
+def clean_data(data: PyTree, dtype: jnp.dtype, name: str = "data") -> PyTree:
     """The data as finite device arrays, with floating-point leaves in the weights' type."""
-    same_length(data)
-    leaves = [_clean_leaf(path, leaf, dtype) for path, leaf in _named_leaves(data).items()]
+    same_length(data, name)
+    leaves = [_clean_leaf(path, leaf, dtype) for path, leaf in _named_leaves(data, name).items()]
     return jax.tree.unflatten(jax.tree.structure(data), leaves)
+
+
+def like(data: PyTree, other: PyTree, name: str, dtype: jnp.dtype) -> PyTree:
+    """More rows of the same kind as `data`, cleaned."""
+    other = clean_data(other, dtype, name)
+    usual, given = (jax.tree.map(lambda leaf: str(leaf.shape[1:]), tree) for tree in (data, other))
+    if usual != given:
+        raise ValueError(f"{name} must be built like data, with rows of {usual}, not {given}.")
+    return other
 
 
 def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype) -> jax.Array:
@@ -100,6 +109,6 @@ def spell(value: Any) -> str:
     return "NaN" if np.isnan(value) else str(value)
 
 
-def _named_leaves(data: PyTree) -> dict[str, Any]:
+def _named_leaves(data: PyTree, name: str) -> dict[str, Any]:
     flat = jax.tree.leaves_with_path(data)
-    return {f"data{jax.tree_util.keystr(path)}": leaf for path, leaf in flat}
+    return {f"{name}{jax.tree_util.keystr(path)}": leaf for path, leaf in flat}

@@ -29,6 +29,9 @@ class Measurement(NamedTuple):
         return f"{self.value:,.{decimals}f} ± {self.stderr:,.{decimals}f}"
 
 
+UNKNOWN = Measurement(math.nan, math.nan)
+
+
 def blocks(series: np.ndarray) -> np.ndarray:
     """Each chain's means over equal stretches of time, whatever its number of readings."""
     edges = np.linspace(0, series.shape[1], BLOCKS + 1)

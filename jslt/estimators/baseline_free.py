@@ -12,13 +12,15 @@ def from_variance(energy: np.ndarray, noise: np.ndarray) -> Measurement:
     return variance._replace(value=variance.value + average(energy).stderr ** 2)
 
 
-def from_two_temperatures(energy: np.ndarray, noise: np.ndarray) -> Measurement:
-    """(E₁ − E₂)[nL] / (1/β₁ − 1/β₂), with E₂ from reweighting the draws to β₂ = (1 + t) β₁.
+def cooling_step(spread: float) -> float:
+    """β₂ / β₁ − 1: a half, or less where the energy's spread would make the weights too uneven."""
+    return 0.5 / max(spread, 1.0)
 
-    t is 1/2, or smaller where the weights would be too uneven.
-    """
+
+def from_two_temperatures(energy: np.ndarray, noise: np.ndarray) -> Measurement:
+    """(E₁ − E₂)[nL] / (1/β₁ − 1/β₂), with E₂ from reweighting the draws to β₂ = (1 + t) β₁."""
     deviation = energy - energy.mean()
-    t = 0.5 / max(float(deviation.std()), 1.0)
+    t = cooling_step(float(deviation.std()))
     weights = np.exp(-t * (deviation - deviation.min()))
     weights /= weights.mean()
     colder = (weights * deviation).mean()

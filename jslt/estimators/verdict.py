@@ -80,11 +80,7 @@ def judge(record: Traces, value: float, found: Diagnostics, precision: float) ->
             "Raise max_steps: the search takes passes over all the data. Or raise localization.",
         )
     if found.rounding_error > max(0.7 * allowed, found.monte_carlo_error):
-        yield Problem(
-            "rounding",
-            f"Floating-point rounding may shift the estimate by {found.rounding_error:.2g}.",
-            "Take any large constant out of the loss or the weights, or work in float64.",
-        )
+        yield rounding(found.rounding_error)
     if found.explored and found.data_share < LEAST_DATA_SHARE:
         yield Problem(
             "localization dominates",
@@ -101,6 +97,14 @@ def is_final(found: Diagnostics, problems: tuple[Problem, ...], allowed: float) 
     floor = max(allowed, found.heat_error / 2, found.rounding_error)
     settled = math.hypot(found.monte_carlo_error, found.drift_error) <= floor
     return settled and all(problem.name in LASTING for problem in problems)
+
+
+def rounding(error: float) -> Problem:
+    return Problem(
+        "rounding",
+        f"Floating-point rounding may shift the estimate by {error:.2g}.",
+        "Take any large constant out of the loss or the weights, or work in float64.",
+    )
 
 
 def left_the_basin(chain: int, drop: float) -> Problem:
@@ -136,6 +140,25 @@ def out_of_steps(measured: Measurement, precision: float, steps: int) -> Problem
             f"{100 * stderr / abs(value):.2g}%, not the {100 * precision:.2g}% asked for."
         )
     return Problem("out of steps", cause, "Raise max_steps, or ask for a coarser precision.")
+
+
+def out_of_gradients(error: float, precision: float, gradients: int) -> Problem:
+    cause = f"The run ended after {gradients:,} gradients, too soon to be judged."
+    if math.isfinite(error):
+        cause = (
+            f"The run ended after {gradients:,} gradients at an error of {error:.2g} nats, not "
+            f"the {precision:.2g} asked for."
+        )
+    return Problem("out of steps", cause, "Raise max_gradients, or ask for a coarser precision.")
+
+
+def missed_basin(share: float) -> Problem:
+    return Problem(
+        "missed basin",
+        f"A descent found a basin that holds about {share:.0%} of the posterior, and few or none "
+        "of the particles.",
+        "Shuffle the rows if they are sorted, or measure each basin with local_free_energies.",
+    )
 
 
 INTERRUPTED = Problem("interrupted", "The run was stopped by Ctrl-C.", "Let it finish.")

@@ -7,10 +7,10 @@ import jax
 from jslt.data import checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree, as_pytree
-from jslt.estimators.estimate import Estimate
+from jslt.llc.result import LLCEstimate
 from jslt.llc.measure import Measurer
 from jslt.llc.plan import plan_run
-from jslt.llc.progress import reporter
+from jslt.tuning.progress import reporter
 from jslt.samplers.protocol import Sampler
 from jslt.tuning.programs import make_room
 from jslt.tuning.target import prepare
@@ -32,7 +32,7 @@ def estimate_llc(
     batch_size: int | None = None,
     sampler: Sampler | None = None,
     progress: bool | None = None,
-) -> Estimate:
+) -> LLCEstimate:
     """The local learning coefficient at `params`:  nβ (E[L] − L(ŵ)).
 
     The mean is under  exp(−nβ L(w) − (γ/2)‖w − params‖²),  and ŵ is that density's mode.

@@ -8,8 +8,8 @@ import numpy as np
 
 from jslt.data import trees
 from jslt.estimators import traces, verdict
-from jslt.estimators.averages import Measurement
-from jslt.estimators.estimate import Estimate, Settings
+from jslt.estimators.averages import UNKNOWN, Measurement
+from jslt.llc.result import LLCEstimate, Settings
 from jslt.estimators.llc import (
     Diagnostics,
     Setup,
@@ -18,7 +18,7 @@ from jslt.estimators.llc import (
 )
 from jslt.estimators.traces import Traces
 from jslt.estimators.verdict import Problem
-from jslt.llc.progress import Report
+from jslt.tuning.progress import Report
 from jslt.samplers.heat import is_accounted_for, is_adjusted
 from jslt.tuning.baseline import Baseline
 from jslt.tuning.runs import WINDOW, Run
@@ -27,7 +27,6 @@ from jslt.tuning.widths import Ladder
 LEAST_WINDOWS = 16  # before a verdict of reliable
 MOST_DRAWS = 2**24  # over all chains, which bounds the traces' memory
 GROWTH = 1.25  # of the run between two looks at the estimate
-UNKNOWN = Measurement(math.nan, math.nan)
 
 
 class Measurer:
@@ -47,7 +46,7 @@ class Measurer:
         self.baseline = Baseline(run, on_pass=lambda: report("descending to the mode", None))
         self.windows: list[Traces] = []
 
-    def measure(self) -> Estimate:
+    def measure(self) -> LLCEstimate:
         try:
             # A first guess at the answer's size; `refine` makes up for one that was too large.
             self.baseline.find(self.precision * max(self.target.dimension / 5000, 0.02))
@@ -60,7 +59,7 @@ class Measurer:
                 raise
             return self._with(self._look(), verdict.INTERRUPTED)
 
-    def _sample(self) -> Estimate:
+    def _sample(self) -> LLCEstimate:
         next_look = 4
         while len(self.windows) * WINDOW * self.run.ensemble.chains < MOST_DRAWS:
             if (window := self.run.next_window()) is None:
@@ -82,7 +81,7 @@ class Measurer:
         measured = Measurement(estimate.value, estimate.stderr)
         return self._with(estimate, verdict.out_of_steps(measured, self.precision, estimate.steps))
 
-    def _conclude(self, estimate: Estimate) -> Estimate | None:
+    def _conclude(self, estimate: LLCEstimate) -> LLCEstimate | None:
         """Mend what can be mended, and return the result if there is nothing left to wait for."""
         if self.baseline.refine(self._allowed(estimate) / 10):
             estimate = self._look()
@@ -95,10 +94,10 @@ class Measurer:
             return self._with(estimate, problem)
         return None
 
-    def _allowed(self, estimate: Estimate) -> float:
+    def _allowed(self, estimate: LLCEstimate) -> float:
         return self.precision * abs(estimate.value)
 
-    def _lower_ground(self, estimate: Estimate, final: bool = True) -> Problem | None:
+    def _lower_ground(self, estimate: LLCEstimate, final: bool = True) -> Problem | None:
         if not self.windows:
             return None
         # One chain may just have hopped back, so many chains get several descents.
@@ -112,7 +111,7 @@ class Measurer:
                 return verdict.left_the_basin(chain, drop)
         return None
 
-    def _look(self) -> Estimate:
+    def _look(self) -> LLCEstimate:
         """The estimate so far."""
         if not self.windows:
             return self._estimate(UNKNOWN, [])
@@ -140,12 +139,13 @@ class Measurer:
         diagnostics: Diagnostics | None = None,
         free: tuple[Measurement, Measurement] = (UNKNOWN, UNKNOWN),
         record: Traces | None = None,
-    ) -> Estimate:
+    ) -> LLCEstimate:
         run, target = self.run, self.target
-        return Estimate(
+        return LLCEstimate(
             value=measured.value,
             stderr=measured.stderr,
             problems=tuple(problems),
+            loss=self.baseline.loss,
             descent=self.baseline.descent,
             from_variance=free[0],
             from_two_temperatures=free[1],
@@ -165,7 +165,7 @@ class Measurer:
             **self._cost(),
         )
 
-    def _with(self, estimate: Estimate, problem: Problem | None) -> Estimate:
+    def _with(self, estimate: LLCEstimate, problem: Problem | None) -> LLCEstimate:
         """The estimate with one more problem, if any, and with the cost as it now stands."""
         problems = estimate.problems + ((problem,) if problem else ())
         return dataclasses.replace(estimate, problems=problems, **self._cost())

@@ -24,6 +24,12 @@ class Baseline:
         self.refinable = True
 
     @property
+    def loss(self) -> float:
+        """The mean loss at the mode."""
+        paired = np.asarray(self.target.posterior.baseline).mean(dtype=float)
+        return float(paired + self.mode.energy / self.target.nbeta)
+
+    @property
     def descent(self) -> float:
         return self.center_energy - self.mode.energy
 

@@ -18,7 +18,7 @@ def check_losses_are_finite(posterior: Posterior) -> None:
     losses = np.asarray(posterior.baseline)
     if (bad := np.flatnonzero(~np.isfinite(losses))).size:
         raise ValueError(
-            f"The loss at params is {checks.spell(losses[bad[0]])}{_in_row(posterior, bad[0])}."
+            f"The loss at params is {checks.spell(losses[bad[0]])}{in_row(posterior, bad[0])}."
         )
 
 
@@ -51,7 +51,7 @@ def explain_bad_gradient(posterior: Posterior, center: Weights, batch_size: int)
         for row in batch if fault(batch) else ():
             if leaf := fault(row):
                 return ValueError(
-                    f"The gradient of the loss is not finite{_in_row(posterior, row)}: {leaf}."
+                    f"The gradient of the loss is not finite{in_row(posterior, row)}: {leaf}."
                 )
     return ValueError("The gradient of nbeta times the loss overflows at params.")
 
@@ -85,5 +85,5 @@ def _regrouped_losses(
     return usual, regrouped, jnp.nan_to_num(rounding * jnp.abs(usual).max() + 1e-2 * losses.std())
 
 
-def _in_row(posterior: Posterior, row: int) -> str:
+def in_row(posterior: Posterior, row: int) -> str:
     return "" if posterior.data is None else f" in row {row}"

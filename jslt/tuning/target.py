@@ -62,7 +62,7 @@ class Target:
     def rebase(self, position: Weights) -> None:
         """Pair every loss with the same row's at `position`."""
         plain = dataclasses.replace(self.posterior, baseline=None)
-        baseline = _every_loss(plain, position, self.batch_size)
+        baseline = every_loss(plain, position, self.batch_size)
         self.posterior = dataclasses.replace(plain, baseline=baseline)
 
 
@@ -83,7 +83,7 @@ def prepare(
     loss = Partial(_loss_of_weights, trees.as_pytree(loss_fn), frozen)
     posterior = local_posterior(loss, center, data, nbeta=nbeta, localization=0.0)
 
-    activations = _activations_per_row(posterior, center)
+    activations = activations_per_row(posterior, center)
     if batch_size is None:
         wanted = STEP_ROWS if trees.size(center) <= DENSE_LIMIT else BATCH_ROWS
         most = min(wanted, max(BATCH_ACTIVATIONS // activations, 1))
@@ -110,7 +110,7 @@ def _loss_of_weights(
 
 
 @program(static_argnames="batch_size")
-def _every_loss(posterior: Posterior, position: Weights, batch_size: int) -> jax.Array:
+def every_loss(posterior: Posterior, position: Weights, batch_size: int) -> jax.Array:
     def batch_losses(index: jax.Array) -> jax.Array:
         return posterior.losses(position, batches.ordered_rows(batch_size, index))
 
@@ -118,7 +118,7 @@ def _every_loss(posterior: Posterior, position: Weights, batch_size: int) -> jax
     return jax.lax.map(batch_losses, indices).ravel()[: batches.row_count(posterior.data)]
 
 
-def _activations_per_row(posterior: Posterior, center: Weights) -> int:
+def activations_per_row(posterior: Posterior, center: Weights) -> int:
     one, two = (trees.size(_backward_pass.eval_shape(posterior, center, rows)) for rows in (2, 3))
     return max(two - one, 1)
 

@@ -5,7 +5,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from jslt.estimators.averages import Measurement
-from jslt.estimators.estimate import Estimate
+from jslt.llc.result import LLCEstimate
 from jslt.estimators.llc import BURN_IN
 from jslt.estimators.traces import stretched
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import xarray
 
 
-def to_datatree(estimate: Estimate) -> "xarray.DataTree":
+def to_datatree(estimate: LLCEstimate) -> "xarray.DataTree":
     """The traces in ArviZ's layout, with the burn-in under `warmup_posterior`. Needs xarray.
 
     Gauges that are read once a window are repeated for each of its draws.
@@ -43,7 +43,7 @@ def to_datatree(estimate: Estimate) -> "xarray.DataTree":
     )
 
 
-def to_json(estimate: Estimate) -> dict[str, Any]:
+def to_json(estimate: LLCEstimate) -> dict[str, Any]:
     """Everything but the traces, as strict JSON values: null stands for NaN and infinity."""
     settings = vars(estimate.settings) | {"sampler": type(estimate.settings.sampler).__name__}
     fields = vars(estimate) | {"reliable": estimate.reliable, "settings": settings}

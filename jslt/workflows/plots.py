@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jslt.estimators.estimate import Estimate
+from jslt.llc.result import LLCEstimate
 from jslt.estimators.llc import BURN_IN
 from jslt.estimators.traces import between, heat_in_energy, stretched
 
@@ -22,7 +22,7 @@ def new_figure(width: float, height: float) -> "Figure":
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def plot_diagnostics(estimate: Estimate) -> "Figure":
+def plot_diagnostics(estimate: LLCEstimate) -> "Figure":
     """Energy traces, the running estimate, distance travelled and the energy's histogram."""
     figure = new_figure(11, 7)
     names = ", ".join(problem.name for problem in estimate.problems)
@@ -63,7 +63,7 @@ def plot_diagnostics(estimate: Estimate) -> "Figure":
     return figure
 
 
-def _mark(axes: "Axes", estimate: Estimate) -> None:
+def _mark(axes: "Axes", estimate: LLCEstimate) -> None:
     axes.axhline(estimate.value, color="C3", label="estimate")
     if np.isfinite(margin := 2 * estimate.stderr):
         low, high = estimate.value - margin, estimate.value + margin

@@ -11,8 +11,7 @@ import numpy as np
 from jslt.data import checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
-from jslt.estimators.averages import Measurement
-from jslt.estimators.estimate import Estimate
+from jslt.llc.result import LLCEstimate
 from jslt.estimators.verdict import INTERRUPTED
 from jslt.llc.estimate import estimate_llc
 from jslt.workflows.plots import new_figure
@@ -25,15 +24,13 @@ if TYPE_CHECKING:
 class Profile:
     """Estimates by `(nbeta, localization)`. After Ctrl-C, the cells not reached are absent."""
 
-    estimates: dict[tuple[float, float], Estimate]
+    estimates: dict[tuple[float, float], LLCEstimate]
 
     def __repr__(self) -> str:
         lines = [f"{'nbeta':>10}{'localization':>14}  LLC"]
         for (nbeta, localization), e in self.estimates.items():
             notes = "".join(f"  ! {problem.name}" for problem in e.problems)
-            lines.append(
-                f"{nbeta:10.4g}{localization:14.4g}  {Measurement(e.value, e.stderr)}{notes}"
-            )
+            lines.append(f"{nbeta:10.4g}{localization:14.4g}  {e.measurement}{notes}")
         return "\n".join(lines)
 
     def plot(self) -> "Figure":
@@ -81,7 +78,7 @@ def llc_profile(
             raise ValueError(f"{name} is empty.")
         grid.append(dict.fromkeys(checks.positive(name, v) for v in np.ravel(values).tolist()))
 
-    estimates: dict[tuple[float, float], Estimate] = {}
+    estimates: dict[tuple[float, float], LLCEstimate] = {}
     for one_nbeta, one_localization in itertools.product(*grid):
         try:
             estimate = estimate_llc(

@@ -1,0 +1,154 @@
+"""A user's Bayesian model, checked and with its weights flattened."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+
+from jslt.data import batches, checks, memory, trees
+from jslt.data.losses import LossFn
+from jslt.data.trees import PyTree
+from jslt.posteriors.builders import Posterior, log_posterior
+from jslt.posteriors.priors import Prior
+from jslt.samplers.smc import BLOCK
+from jslt.tuning import faults
+from jslt.tuning.programs import make_room, program
+from jslt.tuning.target import DENSE_LIMIT, activations_per_row, every_loss
+
+BATCH_ROWS = 128  # on a CPU, so that a block's activations stay in the cache
+BATCH_ACTIVATIONS = 2**17  # for each particle
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    posterior: Posterior  # over a flat vector
+    draw: Partial  # key -> (a vector, its log weight as a draw from the prior)
+    template: PyTree  # the user's parameters, all zero
+    batch_size: int
+    activations: int  # numbers that a row keeps for the backward pass
+
+    @property
+    def dimension(self) -> int:
+        return trees.size(self.template)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return trees.dtype(self.template)
+
+    @property
+    def rows(self) -> int:
+        return batches.row_count(self.posterior.data)
+
+    def losses(self, position: Any) -> np.ndarray:
+        """Every row's loss at one position."""
+        position = np.asarray(position, self.dtype)
+        return np.asarray(every_loss(self.posterior, position, self.batch_size))
+
+    def params(self, position: Any) -> PyTree:
+        return ravel_pytree(self.template)[1](jnp.asarray(position, self.dtype))
+
+
+def prepare(loss_fn: LossFn, prior: Prior, data: PyTree) -> Model:
+    """Check the problem, on a block of draws from the prior."""
+    log_posterior(loss_fn, prior, data)
+    if prior.sample is None:
+        raise ValueError("The particles start from the prior, so it needs `sample(key) -> params`.")
+    make_room((trees.as_pytree(loss_fn), prior, data), None)
+    template = _template(prior)
+    if data is not None:
+        data = checks.clean_data(data, trees.dtype(template))
+    loss = Partial(of_vector, trees.as_pytree(loss_fn), template)
+    posterior = log_posterior(loss, Prior(Partial(_log_prob, prior.log_prob, template)), data)
+
+    activations = activations_per_row(posterior, np.zeros(trees.size(template), "float32"))
+    most = max(BATCH_ACTIVATIONS // activations, 1)
+    if jax.default_backend() == "cpu":
+        most = min(most, BATCH_ROWS)
+    batch_size = math.ceil(batches.row_count(data) / batches.batches_per_pass(data, most))
+    memory.require(
+        16 * BLOCK * batch_size * activations * trees.dtype(template).itemsize,
+        "The particles' gradients",
+        "Use estimate_local_wbic, which runs a few chains.",
+    )
+    model = Model(posterior, Partial(_draw, prior.sample), template, batch_size, activations)
+    _check_draws(model)
+    return model
+
+
+def of_vector(
+    function: Callable[..., jax.Array], template: PyTree, vector: jax.Array, *rest: PyTree
+) -> jax.Array:
+    # A sum over n rows magnifies rounding, and accelerators round matrix products coarsely.
+    with jax.default_matmul_precision("float32"):
+        return function(ravel_pytree(template)[1](vector), *rest)
+
+
+def _log_prob(log_prob: Partial, template: PyTree, vector: jax.Array) -> jax.Array:
+    value = jnp.asarray(of_vector(log_prob, template, vector), vector.dtype)
+    if value.size != 1:
+        raise ValueError(
+            f"The prior's log_prob returned shape {value.shape}. Sum it to one number."
+        )
+    return value.reshape(())
+
+
+def _draw(sample: Partial, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    vector = ravel_pytree(trees.widen(sample(key)))[0]
+    return vector, jnp.zeros((), vector.dtype)
+
+
+def _template(prior: Prior) -> PyTree:
+    shapes = jax.eval_shape(lambda sample, key: sample(key), prior.sample, jax.random.key(0))
+    for path, leaf in jax.tree.leaves_with_path(shapes):
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise ValueError(
+                f"The prior's sample has {leaf.dtype} values in params{jax.tree_util.keystr(path)}."
+                " Every parameter must be real: sum discrete ones out in the loss."
+            )
+    if not 0 < (dimension := trees.size(shapes)) <= DENSE_LIMIT:
+        raise ValueError(
+            f"The prior has {dimension:,} parameters, and the global posterior is limited to 1 to "
+            f"{DENSE_LIMIT}. For larger models, use estimate_local_wbic around trained parameters."
+        )
+    dtype = jnp.result_type(jnp.float32, *(leaf.dtype for leaf in jax.tree.leaves(shapes)))
+    return jax.device_put(jax.tree.map(lambda leaf: np.zeros(leaf.shape, dtype), shapes))
+
+
+def _check_draws(model: Model) -> None:
+    """A loss of +inf is a likelihood of zero. Any other value that is not finite is a fault."""
+    positions, log_probs = jax.device_get(_draws(model.draw, model.posterior.prior))
+    if not np.isfinite(positions).all():
+        raise ValueError("The prior's sample returned NaN or an infinity.")
+    if not np.isfinite(log_probs).all():
+        value = checks.spell(log_probs[~np.isfinite(log_probs)][0])
+        raise ValueError(f"The prior's log_prob is {value} at one of its own samples.")
+    if (fixed := np.flatnonzero(np.ptp(positions, axis=0) == 0)).size:
+        raise ValueError(
+            f"The prior's sample always gives parameter {fixed[0]} the same value. Draw it with "
+            "the key that is passed in, or move it out of the parameters."
+        )
+    totals = []
+    for position in positions:
+        losses = model.losses(position)
+        if (bad := np.flatnonzero(~(losses > -np.inf))).size:
+            raise ValueError(
+                f"The loss is {checks.spell(losses[bad[0]])}"
+                f"{faults.in_row(model.posterior, bad[0])} at a draw from the prior: "
+                f"{jax.device_get(model.params(position))}."
+            )
+        totals.append(losses.sum(dtype=float))
+    if np.isfinite(min(totals)):
+        best = positions[np.argmin(totals)]
+        faults.check_rows_are_independent(model.posterior, best, model.batch_size)
+
+
+@program()
+def _draws(draw: Partial, prior: Prior) -> tuple[jax.Array, jax.Array]:
+    positions, _ = jax.vmap(draw)(jax.random.split(jax.random.key(0), BLOCK))
+    return positions, jax.vmap(prior.log_prob)(positions)

@@ -1,0 +1,146 @@
+"""Find the route with a swarm that counts for nothing else.
+
+Particles that choose their own steps give a biased evidence. Those that follow a fixed route
+do not.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special, stats
+
+from jslt.annealing import gaussians
+from jslt.annealing.stages import PRIOR, Stage, Station
+from jslt.annealing.swarm import ACCEPTANCE, Swarm, steer
+from jslt.posteriors.bridges import Bridge
+
+EVENNESS = 0.6  # the effective share of the particles that a stage with no flow keeps
+ROUGHNESS = 0.7  # the most that log weights may spread over a stage with a flow
+MOST_STIFFENING = 4.0  # of any direction over a stage with a flow
+WALL_REACH = 1.5  # of the particles' distances from their centre
+MOVES = 4  # between two changes of the step size
+MOST_STAGES = 2000
+
+
+class Pilot:
+    def __init__(self, swarm: Swarm) -> None:
+        self.swarm, self.model = swarm, swarm.model
+        self.step_size = 1.5 * self.model.dimension**-0.25
+        positions, weights = swarm.pooled()
+        self.frame = gaussians.enclose(positions[weights > 0])
+        self.reference = self.frame.origin
+
+    def route(self, stations: list[Station]) -> Iterator[Stage]:
+        for source, target in zip([PRIOR, *stations], stations, strict=False):
+            share = 0.0
+            for _ in range(MOST_STAGES):
+                stage = self._cross(self._next_stage(source, target, share))
+                yield stage
+                if (share := stage.span[1]) == 1:
+                    break
+            else:
+                raise ValueError(
+                    f"The posterior of {target.rows:,} rows was not reached in {MOST_STAGES} "
+                    "stages. Check that the loss is bounded below where the prior has mass."
+                )
+
+    def _next_stage(self, source: Station, target: Station, share: float) -> Stage:
+        """The longest stage that the particles can take, with a flow if that helps."""
+        positions, weights = self.swarm.pooled()
+        rest = Stage(source, target, (share, 1.0), self.frame, self.reference)
+        bridge = rest.build(self.model).bridge
+        everyone, z = positions, gaussians.coordinates(self.frame, positions)
+        (here, pull), (there, far_pull) = (self.swarm.probe(bridge, t, z) for t in (0.0, 1.0))
+        usable = np.isfinite(here) & np.isfinite(there) & np.isfinite(pull + far_pull).all(axis=1)
+        if not (usable := usable & (weights > 0)).any():
+            raise ValueError(
+                f"The likelihood of the first {target.rows:,} rows is zero at all of "
+                f"{len(weights):,} particles. Check the loss, and that the prior covers the data."
+            )
+        positions, weights = positions[usable], weights[usable] / weights[usable].sum()
+        here, pull, gain = here[usable], pull[usable], there[usable] - here[usable]
+        frame = gaussians.whiten(self.frame, positions, pull, weights)
+        added = (far_pull[usable] - pull) @ self.frame.inverse @ frame.axes
+        flow = gaussians.follow(frame, positions, added, weights)
+
+        def stage(part: float, flow: Any) -> Stage:
+            end = 1.0 if part == 1 else max(share + part * (1 - share), np.nextafter(share, 1))
+            reference = positions[np.argmax(here + part * gain)]
+            return Stage(source, target, (share, end), flow, reference)
+
+        plain = _longest_even_part(gain, weights)
+        roughness = min(_spread(plain * gain, weights), ROUGHNESS)
+        limit = max(flow.stiffening.max(), -MOST_STIFFENING * flow.stiffening.min(), 1e-30)
+        part = max(min((MOST_STIFFENING - 1) / limit, 1.0), 1e-300)
+        for _ in range(3):
+            if part < plain / 4:
+                break
+            trial = stage(part, gaussians.scaled(flow, part))
+            bridge, z = trial.build(self.model).bridge, gaussians.coordinates(flow, everyone)
+            if any(self._walled(bridge, time, z, usable) for time in (0.0, 1.0)):
+                break
+            with np.errstate(invalid="ignore"):
+                spread = _spread(self.swarm.probe(bridge, 1.0, z)[0][usable] - here, weights)
+            if not spread / part < 0.8 * roughness / plain:
+                part /= 4
+            elif spread > ROUGHNESS:
+                part *= 0.8 * ROUGHNESS / spread
+            else:
+                return dataclasses.replace(trial, moves=spread)
+        return dataclasses.replace(stage(plain, frame), moves=roughness)
+
+    def _walled(self, bridge: Bridge, time: float, z: np.ndarray, among: np.ndarray) -> bool:
+        """Whether the support ends nearby. A flow would draw in unseen mass across its edge."""
+        return not np.isfinite(self.swarm.probe(bridge, time, WALL_REACH * z)[0][among]).all()
+
+    def _cross(self, stage: Stage) -> Stage:
+        """Take the swarm over a stage, and tune the step and the number of moves on the way."""
+        swarm = self.swarm
+        width = gaussians.widest(stage.flow, *self.swarm.pooled())
+        stage = dataclasses.replace(stage, step_size=self.step_size, width=width)
+        crossing = stage.build(self.model)
+        swarm.cross(crossing, 2)
+        start, memory, moves = None, 1.0, 0
+        for _ in range(12):
+            self.step_size = steer(self.step_size, swarm.acceptance)
+            stage = dataclasses.replace(stage, step_size=self.step_size)
+            (record,) = swarm.dwell(crossing._replace(stage=stage), MOVES, resample=start is None)
+            start = record.energy[..., 0] if start is None else start
+            before, memory = memory, _correlation(start, record.energy[..., -1])
+            moves += MOVES
+            tuned = not abs(swarm.acceptance - ACCEPTANCE) > 0.15 or self.step_size > 2
+            if tuned and (memory < 0.4 or before - memory < 0.05 or moves >= 6 * MOVES):
+                break
+        rest = stage.at_rest()
+        self.frame, self.reference = rest.flow, stage.reference
+        if stage.arrives:
+            positions, weights = swarm.pooled()
+            z = gaussians.coordinates(self.frame, positions)
+            walled = self._walled(rest.build(self.model).bridge, 1.0, z, weights > 0)
+            stage = dataclasses.replace(stage, walled=walled)
+        # Moves are spent in proportion to the weights' spread and the energy's memory.
+        lifetime = moves / -math.log(np.clip(memory, 0.1, 0.7))
+        return dataclasses.replace(stage, moves=1 + stage.moves * lifetime)
+
+
+def _longest_even_part(gain: np.ndarray, weights: np.ndarray) -> float:
+    """The share of the log weights `gain` that leaves the particles as even as EVENNESS."""
+    gain = gain - gain.max()
+
+    def surplus(log_part: float) -> float:
+        once, twice = (special.logsumexp(k * math.exp(log_part) * gain, b=weights) for k in (1, 2))
+        return 2 * once - twice - math.log(EVENNESS)
+
+    return 1.0 if surplus(0.0) >= 0 else math.exp(optimize.brentq(surplus, -100, 0, xtol=0.01))
+
+
+def _spread(values: np.ndarray, weights: np.ndarray) -> float:
+    return math.sqrt(weights @ (values - weights @ values) ** 2)
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    ranks = [stats.rankdata(np.nan_to_num(x.ravel())) - (x.size + 1) / 2 for x in (first, second)]
+    return float(ranks[0] @ ranks[1] / max(np.linalg.norm(ranks, axis=1).prod(), 1))

@@ -1,0 +1,1 @@
+"""The front doors for free energies, WBIC and model comparison."""

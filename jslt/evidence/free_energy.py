@@ -1,0 +1,126 @@
+"""`free_energy_curve`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jslt.annealing.model import Model, prepare
+from jslt.annealing.passes import Reading, Settings
+from jslt.annealing.readings import read_losses
+from jslt.annealing.stages import Crossing
+from jslt.annealing.swarm import Swarm
+from jslt.data import batches, checks
+from jslt.data.losses import LossFn
+from jslt.data.trees import PyTree
+from jslt.estimators import replicates
+from jslt.estimators.averages import UNKNOWN
+from jslt.estimators.results import Result, Series, Table
+from jslt.evidence.questions import Question, checked_sizes, row_limit, station
+from jslt.posteriors.priors import Prior
+
+LOSSES = ("mean_loss", "training_loss", "waic", "singular_fluctuation", "generalization_loss")
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class FreeEnergyCurve(Result):
+    """Fₙ = −log Zₙ in nats at each size, and the posterior's losses. See docs/free-energy.md."""
+
+    sizes: np.ndarray
+    value: np.ndarray
+    stderr: np.ndarray
+    mean_loss: Series
+    training_loss: Series
+    waic: Series
+    singular_fluctuation: Series
+    generalization_loss: Series
+    beta: float
+    dimension: int
+    gradient_evaluations: int
+    settings: Settings
+
+    @property
+    def headline(self) -> str:
+        tempered = "" if self.beta == 1 else f" at β = {self.beta:.4g}"
+        return f"Free energy Fₙ = −log Zₙ{tempered}, in nats  {self._verdict}"
+
+    def _rows(self) -> Table:
+        columns = {
+            "Fₙ": Series(self.value, self.stderr),
+            "training loss": self.training_loss,
+            "WAIC": self.waic,
+            "fluctuation ν": self.singular_fluctuation,
+            "held-out loss": self.generalization_loss,
+        }
+        return Series.table("n", [f"{n:,}" for n in self.sizes], columns)
+
+
+def free_energy_curve(
+    loss_fn: LossFn,
+    prior: Prior,
+    data: PyTree,
+    *,
+    key: jax.Array,
+    sizes: Sequence[int] | None = None,
+    beta: float = 1.0,
+    held_out: PyTree = None,
+    precision: float = 0.05,
+    max_gradients: int | None = None,
+    progress: bool | None = None,
+) -> FreeEnergyCurve:
+    """Fₙ = −log ∫ prior(w) exp(−β Σᵢ ℓᵢ(w)) dw over the first n rows, for each n in `sizes`.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)`, each example's negative log likelihood with its
+            constants. With `data=None`, a potential `loss_fn(params)` that counts n times.
+        prior: A `Prior` with `sample`.
+        data: Any pytree of arrays that share their leading axis.
+        key: A JAX random key. The same key gives the same answer.
+        sizes: The n to report. By default a dozen, evenly spaced in log n.
+        beta: The inverse temperature of the likelihood.
+        held_out: More data, on which to measure the generalisation loss at each n.
+        precision: Stop at this standard error, in nats.
+        max_gradients: The most gradients over all particles, each on the rows then in use.
+        progress: Whether to show progress. By default, only in a terminal or a notebook.
+    """
+    question, beta = (
+        Question(key, precision, max_gradients, progress),
+        checks.positive("beta", beta),
+    )
+    model = prepare(loss_fn, prior, data)
+    return measure_curve(model, checked_sizes(sizes, row_limit(model)), question, beta, held_out)
+
+
+def measure_curve(
+    model: Model, sizes: np.ndarray, question: Question, beta: float = 1.0, held_out: PyTree = None
+) -> FreeEnergyCurve:
+    unseen = None
+    if held_out is not None:
+        held_out = checks.like(model.posterior.data, held_out, "held_out", model.dtype)
+        unseen = dataclasses.replace(model.posterior, data=held_out)
+
+    def read(swarm: Swarm, crossing: Crossing, effort: float) -> Reading:
+        losses = read_losses(swarm, model.posterior, crossing.stage.target.rows, beta)
+        if model.posterior.data is None:  # a potential predicts nothing
+            losses = {"mean_loss": losses["mean_loss"]}
+        if unseen is not None:
+            tested = read_losses(swarm, unseen, batches.row_count(held_out), beta)
+            losses["generalization_loss"] = tested["training_loss"]
+        return Reading(replicates.free_energy(swarm.log_evidence), losses)
+
+    outcome = question.ask(model, [station(model, n, beta) for n in sizes.tolist()], read)
+    readings = outcome.readings or [Reading(UNKNOWN, {})] * len(sizes)
+    value, stderr = Series.of(reading.goal for reading in readings)
+    losses = {name: Series.of(r.extras.get(name, UNKNOWN) for r in readings) for name in LOSSES}
+    return FreeEnergyCurve(
+        problems=outcome.problems,
+        sizes=sizes,
+        value=value,
+        stderr=stderr,
+        **losses,
+        beta=beta,
+        dimension=model.dimension,
+        gradient_evaluations=outcome.gradient_evaluations,
+        settings=outcome.settings,
+    )

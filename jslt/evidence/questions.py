@@ -1,0 +1,76 @@
+"""Check what was asked of a Bayesian model, and put it to the annealer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jslt.annealing.model import Model
+from jslt.annealing.passes import Annealer, Outcome, Reader
+from jslt.annealing.stages import Station
+from jslt.data import checks
+from jslt.tuning.progress import reporter
+
+DEFAULT_SIZES = 12
+
+
+@dataclasses.dataclass
+class Question:
+    """The settings that every front door takes."""
+
+    key: Any
+    precision: float
+    max_gradients: int | None
+    progress: bool | None
+
+    def __post_init__(self) -> None:
+        self.key = checks.prng_key(self.key)
+        self.precision = checks.positive("precision", self.precision)
+        if self.max_gradients is not None:
+            self.max_gradients = checks.count("max_gradients", self.max_gradients)
+
+    def ask(self, model: Model, stations: list[Station], read: Reader) -> Outcome:
+        """Visit each station once, in order. The readings come back in the order given."""
+        route = sorted(set(stations))
+        with reporter(self.progress) as report:
+            outcome = Annealer(
+                model,
+                route,
+                read,
+                key=self.key,
+                precision=self.precision,
+                max_gradients=self.max_gradients,
+                report=report,
+            ).run()
+        found = dict(zip(route, outcome.readings, strict=False))
+        return outcome._replace(readings=[found[station] for station in stations] if found else [])
+
+
+def station(model: Model, size: int, beta: float) -> Station:
+    """A potential is one row, counted `size` times."""
+    return Station(1, size * beta) if model.posterior.data is None else Station(size, beta)
+
+
+def checked_sizes(sizes: Sequence[int] | None, rows: int | None, least: int = 1) -> np.ndarray:
+    """`rows` is None for a potential, which has no last row."""
+    if sizes is None:
+        if rows is None:
+            raise ValueError("sizes is required when data is None: there is no n to take it from.")
+        sizes = np.unique(np.geomspace(min(rows, 10), rows, DEFAULT_SIZES).round()).tolist()
+    checked = np.array([checks.count("Every size", size) for size in listed("sizes", sizes)])
+    if checked.min() < least:
+        raise ValueError(f"WBIC needs at least {least} rows, since its β is 1 / log n.")
+    if rows is not None and checked.max() > rows:
+        raise ValueError(f"sizes asks for {checked.max():,} rows, and data has only {rows:,}.")
+    return checked
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    if np.ndim(values) > 1 or np.size(values) == 0:
+        raise ValueError(f"{name} must be a list of one or more numbers, not {values!r}.")
+    return list(values) if isinstance(values, list | tuple) else np.ravel(values).tolist()
+
+
+def row_limit(model: Model) -> int | None:
+    return None if model.posterior.data is None else model.rows

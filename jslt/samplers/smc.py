@@ -1,0 +1,95 @@
+"""One step of blackjax's sequential Monte Carlo: resample, then anneal along a bridge by HMC."""
+
+from typing import Any, NamedTuple
+
+import blackjax
+import jax
+import jax.numpy as jnp
+from blackjax.smc import base, ess, resampling
+
+from jslt.data.trees import Scalar
+from jslt.posteriors.bridges import Bridge
+from jslt.samplers.full_batch import HMC
+
+BLOCK = 128  # particles that move side by side
+
+
+class Particles(NamedTuple):
+    position: jax.Array
+    log_weight: jax.Array
+
+
+class Moves(NamedTuple):
+    """The first `count` entries are used. Entry 0 is where the particles are, and has length 0."""
+
+    times: jax.Array
+    lengths: jax.Array  # of the trajectories, in leapfrog steps
+    count: int | jax.Array
+    step_size: Scalar
+    resample_below: Scalar  # the effective share of the particles
+
+
+class Record(NamedTuple):
+    """Every array is (particles, moves)."""
+
+    energy: jax.Array  # Σ βᵢ ℓᵢ, less the baseline
+    virial: jax.Array  # −z·∇ log density, whose mean is the dimension if there are no walls
+    acceptance: jax.Array
+
+
+def smc_step(
+    key: jax.Array, bridge: Bridge, moves: Moves, particles: Particles
+) -> tuple[Particles, jax.Array, Record]:
+    """The particles with a mean weight of one, the log of their mean weight before, and a record.
+
+    Weights grow by the density's change at fixed coordinates, and each change is followed by a
+    trajectory that keeps the new density. So the mean weight is unbiased however poor the moves.
+    """
+    count = len(particles.log_weight)
+    uneven = ess.ess(particles.log_weight) < moves.resample_below * count
+
+    def resample(key: jax.Array, weights: jax.Array, count: int) -> jax.Array:
+        return jnp.where(uneven, resampling.systematic(key, weights, count), jnp.arange(count))
+
+    def update(keys: jax.Array, chosen: Particles, _: None) -> tuple[Particles, Record]:
+        chosen = chosen._replace(log_weight=jnp.where(uneven, 0, chosen.log_weight))
+        return base.map_kernel(lambda k, one: _anneal(k, bridge, moves, one), BLOCK)(keys, chosen)
+
+    state = base.SMCState(particles, jax.nn.softmax(particles.log_weight), None)
+    state, info = base.step(key, state, update, lambda moved: moved.log_weight, resample)
+    position, log_weight = state.particles
+    gain = info.log_likelihood_increment
+    return Particles(position, _or_zero_weight(log_weight - gain)), gain, info.update_info
+
+
+def _anneal(
+    key: jax.Array, bridge: Bridge, moves: Moves, particle: Particles
+) -> tuple[Particles, Record]:
+    dtype = particle.position.dtype
+
+    def move(index: jax.Array, carry: Any) -> Any:
+        z, before, log_weight, record = carry
+        time = moves.times[index]
+
+        def density(z: jax.Array) -> jax.Array:  # with x64 on, blackjax works in float64
+            return bridge(z.astype(dtype), time).astype(float)
+
+        state = blackjax.hmc.init(z, density)
+        log_weight += jnp.where(index > 0, state.logdensity - before, 0)
+        sampler = HMC(moves.step_size, moves.lengths[index], warmup=0)
+        state, _, acceptance = sampler.move(jax.random.fold_in(key, index), state, density, {})
+        z, before, gradient = state
+        now = Record(bridge.log_prior(z.astype(dtype), time) - before, -z @ gradient, acceptance)
+        return z, before, log_weight, jax.tree.map(lambda a, x: a.at[index].set(x), record, now)
+
+    z = bridge.flow.locate(particle.position, moves.times[0]).astype(float)
+    blank = Record(*jnp.zeros((len(Record._fields), len(moves.times))))
+    start = z, jnp.zeros(()), particle.log_weight.astype(float), blank
+    z, _, log_weight, record = jax.lax.fori_loop(0, moves.count, move, start)
+    position = bridge.flow.place(z.astype(dtype), moves.times[moves.count - 1])
+    return Particles(position, _or_zero_weight(log_weight).astype(dtype)), record
+
+
+def _or_zero_weight(log_weight: jax.Array) -> jax.Array:
+    """A particle that was ever at zero density has NaN or an infinity here."""
+    return jnp.where(jnp.isfinite(log_weight), log_weight, -jnp.inf)
