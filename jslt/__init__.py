@@ -1,9 +1,16 @@
 """Singular learning theory on JAX."""
 
+from jslt import zoo
 from jslt.chains.run import Chains, run_chains
+from jslt.estimators.criteria import singular_bic
 from jslt.estimators.results import Estimate
 from jslt.estimators.verdict import Problem
+from jslt.evidence.basins import local_free_energies
+from jslt.evidence.comparison import compare
+from jslt.evidence.fit import fit_learning_coefficient
 from jslt.evidence.free_energy import FreeEnergyCurve, free_energy_curve
+from jslt.evidence.local_wbic import estimate_local_wbic, local_wbic_curve
+from jslt.evidence.temperatures import temperature_curve
 from jslt.evidence.wbic import estimate_wbic, wbic_curve
 from jslt.llc.estimate import estimate_llc
 from jslt.posteriors.builders import Posterior, local_posterior, log_posterior, tempered_posterior
@@ -26,6 +33,7 @@ __all__ = [
     "SGNHT",
     "Chains",
     "Estimate",
+    "FreeEnergyCurve",
     "Info",
     "KineticLangevin",
     "Posterior",
@@ -34,14 +42,25 @@ __all__ = [
     "Profile",
     "RMSpropSGLD",
     "Sampler",
+    "compare",
     "estimate_llc",
+    "estimate_local_wbic",
+    "estimate_wbic",
+    "fit_learning_coefficient",
+    "free_energy_curve",
     "llc_profile",
+    "local_free_energies",
     "local_posterior",
+    "local_wbic_curve",
     "log_posterior",
     "normal_prior",
     "plot_diagnostics",
     "run_chains",
+    "singular_bic",
+    "temperature_curve",
     "tempered_posterior",
     "to_datatree",
     "uniform_prior",
+    "wbic_curve",
+    "zoo",
 ]

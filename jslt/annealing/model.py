@@ -32,6 +32,7 @@ class Model:
     template: PyTree  # the user's parameters, all zero
     batch_size: int
     activations: int  # numbers that a row keeps for the backward pass
+    prior_spread: float = 0.0  # of the summed loss over draws from the prior
 
     @property
     def dimension(self) -> int:
@@ -77,8 +78,7 @@ def prepare(loss_fn: LossFn, prior: Prior, data: PyTree) -> Model:
         "Use estimate_local_wbic, which runs a few chains.",
     )
     model = Model(posterior, Partial(_draw, prior.sample), template, batch_size, activations)
-    _check_draws(model)
-    return model
+    return dataclasses.replace(model, prior_spread=_check_draws(model))
 
 
 def of_vector(
@@ -120,8 +120,8 @@ def _template(prior: Prior) -> PyTree:
     return jax.device_put(jax.tree.map(lambda leaf: np.zeros(leaf.shape, dtype), shapes))
 
 
-def _check_draws(model: Model) -> None:
-    """A loss of +inf is a likelihood of zero. Any other value that is not finite is a fault."""
+def _check_draws(model: Model) -> float:
+    """Return the summed loss's spread. A loss of +inf is a likelihood of zero, and no fault."""
     positions, log_probs = jax.device_get(_draws(model.draw, model.posterior.prior))
     if not np.isfinite(positions).all():
         raise ValueError("The prior's sample returned NaN or an infinity.")
@@ -143,9 +143,11 @@ def _check_draws(model: Model) -> None:
                 f"{jax.device_get(model.params(position))}."
             )
         totals.append(losses.sum(dtype=float))
-    if np.isfinite(min(totals)):
-        best = positions[np.argmin(totals)]
-        faults.check_rows_are_independent(model.posterior, best, model.batch_size)
+    if not (finite := np.extract(np.isfinite(totals), totals)).size:
+        return 0.0
+    best = positions[np.argmin(totals)]
+    faults.check_rows_are_independent(model.posterior, best, model.batch_size)
+    return float(np.quantile(finite, 0.9) - finite.min())
 
 
 @program()

@@ -16,7 +16,7 @@ from jslt.annealing.scouts import Basin, Scouts, missed_share
 from jslt.annealing.stages import Crossing, Stage, Station
 from jslt.annealing.swarm import Budget, OutOfGradientsError, Swarm, steer
 from jslt.estimators import replicates, verdict
-from jslt.estimators.averages import Measurement
+from jslt.estimators.averages import UNKNOWN, Measurement
 from jslt.estimators.verdict import Problem
 from jslt.samplers.smc import BLOCK
 from jslt.tuning.progress import Report
@@ -55,6 +55,9 @@ class Outcome(NamedTuple):
     problems: tuple[Problem, ...]
     settings: Settings
     gradient_evaluations: int
+
+    def readings_or(self, extras: Any, count: int) -> list[Reading]:
+        return self.readings or [Reading(UNKNOWN, extras)] * count
 
 
 @dataclasses.dataclass

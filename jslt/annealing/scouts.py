@@ -12,7 +12,7 @@ import numpy as np
 from scipy import optimize, special, stats
 
 from jslt.annealing import gaussians
-from jslt.annealing.stages import Stage
+from jslt.annealing.stages import Crossing, Stage
 from jslt.annealing.swarm import Swarm
 from jslt.estimators import replicates
 from jslt.posteriors.bridges import Bridge
@@ -21,6 +21,7 @@ from jslt.tuning.programs import program
 SCOUTS = 48
 DESCENT = 60  # gradients
 WALL = 1e30  # stands for an infinite potential, which L-BFGS cannot take
+LEVEL = 0.05  # a slope, in nats for each width of the posterior
 WEIGHED = 6  # of the lowest distinct ends
 COVERED = 0.99  # of a Gaussian, by the ellipsoid that stands for its basin
 
@@ -52,7 +53,7 @@ class Scouts:
         later = np.concatenate(self.met[1:])
         starts = np.vstack([self.met[0], self.rng.choice(later, SCOUTS // 2, replace=False)])
         basins: list[Basin] = []
-        for mode in descend(self.swarm, rest, starts, DESCENT):
+        for mode, _ in _descend(self.swarm, rest, starts, DESCENT, prior=1.0):
             if len(basins) < WEIGHED and not any(basin.holds(mode) for basin in basins):
                 basins.append(self._weigh(dataclasses.replace(rest, reference=mode)))
         return basins
@@ -94,13 +95,22 @@ def missed_share(basin: Basin, swarm: Swarm) -> float:
     return due if weights @ basin.holds(positions) < due / 4 else 0.0
 
 
-def descend(
-    swarm: Swarm, rest: Stage, starts: np.ndarray, most: int, prior: float = 1.0
-) -> np.ndarray:
-    """The ends of L-BFGS on a resting stage's density, best first, after `most` gradients each.
+def least_loss(swarm: Swarm, crossing: Crossing) -> float:
+    """The least nL that descents from the particles find, inside the prior's support.
 
-    With `prior=0` it descends the loss alone, inside the prior's support.
+    Ends with no slope come first, since a mixture's likelihood has spikes of any height.
     """
+    positions, weights = swarm.pooled()
+    starts = np.random.default_rng(0).choice(positions, SCOUTS, p=weights)
+    ends = _descend(swarm, crossing.stage.at_rest(), starts, 10 * DESCENT, prior=0.0)
+    best = next((end for end, slope in ends if slope < LEVEL), ends[0][0])
+    return float(swarm.model.losses(best)[: crossing.stage.target.rows].sum(dtype=float))
+
+
+def _descend(
+    swarm: Swarm, rest: Stage, starts: np.ndarray, most: int, prior: float
+) -> list[tuple[np.ndarray, float]]:
+    """The ends of L-BFGS and their slopes, lowest first. `prior` weighs the log prior."""
     bridge, dtype = rest.build(swarm.model).bridge, swarm.model.dtype
 
     def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
@@ -114,8 +124,11 @@ def descend(
         optimize.minimize(objective, z, jac=True, method="L-BFGS-B", options=options)
         for z in gaussians.coordinates(rest.flow, starts)
     ]
-    best = [end.x for end in sorted(ends, key=lambda end: end.fun) if end.fun < WALL]
-    return np.reshape(best, (-1, starts.shape[1])) @ rest.flow.axes.T + rest.flow.origin
+    return [
+        (rest.flow.origin + rest.flow.axes @ end.x, float(np.abs(end.jac).max()))
+        for end in sorted(ends, key=lambda end: end.fun)
+        if end.fun < WALL
+    ]
 
 
 def _log_normaliser(swarm: Swarm) -> float:

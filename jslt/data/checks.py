@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -26,6 +27,12 @@ def count(name: str, value: Any) -> int:
     if not number.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
     return int(number)
+
+
+def named(name: str, things: Any) -> Mapping[str, Any]:
+    if not (isinstance(things, Mapping) and things and all(isinstance(k, str) for k in things)):
+        raise TypeError(f"{name} must be a dict with at least one entry, and names as its keys.")
+    return things
 
 
 def prng_key(key: Any) -> jax.Array:

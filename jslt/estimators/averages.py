@@ -21,6 +21,8 @@ class Measurement(NamedTuple):
     stderr: float
 
     def __str__(self) -> str:
+        if self.stderr == 0 and math.isfinite(self.value):
+            return f"{self.value:,.7g}"
         if not (math.isfinite(self.value) and 0 < self.stderr < math.inf):
             return f"{self.value:.4g} ± {self.stderr:.2g}"
         decimals = max(1 - math.floor(math.log10(self.stderr)), 0)

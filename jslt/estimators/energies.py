@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jslt.estimators import replicates
-from jslt.estimators.averages import Measurement
+from jslt.estimators.averages import UNKNOWN, Measurement
 from jslt.estimators.baseline_free import cooling_step
 from jslt.estimators.replicates import jackknife
 
@@ -17,6 +17,10 @@ class Energies(NamedTuple):
     from_variance: Measurement
     from_two_temperatures: Measurement
     trace: np.ndarray  # (replicates, moves): each one's mean energy
+
+    @classmethod
+    def unknown(cls) -> "Energies":
+        return cls(UNKNOWN, UNKNOWN, UNKNOWN, np.full((2, 1), np.nan))
 
 
 def measure(

@@ -23,6 +23,9 @@ class Series(NamedTuple):
     def of(cls, measurements: Iterable[Measurement]) -> "Series":
         return cls(*np.array(list(measurements), float).T)
 
+    def at(self, index: np.ndarray | list[int]) -> "Series":
+        return Series(self.value[index], self.stderr[index])
+
     @staticmethod
     def table(corner: str, labels: list[str], columns: dict[str, "Series"]) -> Table:
         """A header and a row for each label. Columns after the first are dropped if unmeasured."""

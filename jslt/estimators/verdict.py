@@ -25,6 +25,14 @@ class Problem:
     def __str__(self) -> str:
         return f"{self.name}: {self.cause} {self.fix}"
 
+    def of(self, part: str) -> "Problem":
+        """The same problem, naming the part of a larger result that has it."""
+        return (
+            self
+            if self == INTERRUPTED
+            else dataclasses.replace(self, cause=f"({part}) {self.cause}")
+        )
+
 
 # A longer run does not cure these.
 LASTING = {"overheated", "localization dominates", "rounding", "mode not found"}
@@ -161,4 +169,17 @@ def missed_basin(share: float) -> Problem:
     )
 
 
+def integration_disagrees(beta: float, gap: float) -> Problem:
+    return Problem(
+        "integration disagrees",
+        f"At β = {beta:.3g}, thermodynamic integration is {gap:.2g} nats from the particles' value.",
+        "Ask for a finer precision.",
+    )
+
+
+NOT_ASYMPTOTIC = Problem(
+    "not asymptotic",
+    "The curve bends in a way that no λ and m explain.",
+    "Leave out the smallest sizes, or any beyond which another basin takes over.",
+)
 INTERRUPTED = Problem("interrupted", "The run was stopped by Ctrl-C.", "Let it finish.")

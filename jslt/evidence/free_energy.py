@@ -1,7 +1,7 @@
 """`free_energy_curve`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -93,8 +93,14 @@ def free_energy_curve(
 
 
 def measure_curve(
-    model: Model, sizes: np.ndarray, question: Question, beta: float = 1.0, held_out: PyTree = None
+    model: Model,
+    sizes: np.ndarray,
+    question: Question,
+    beta: float = 1.0,
+    held_out: PyTree = None,
+    visit: Callable[[Swarm, Crossing], None] | None = None,
 ) -> FreeEnergyCurve:
+    """`visit` sees the swarm at every size, on every pass."""
     unseen = None
     if held_out is not None:
         held_out = checks.like(model.posterior.data, held_out, "held_out", model.dtype)
@@ -107,10 +113,12 @@ def measure_curve(
         if unseen is not None:
             tested = read_losses(swarm, unseen, batches.row_count(held_out), beta)
             losses["generalization_loss"] = tested["training_loss"]
+        if visit is not None:
+            visit(swarm, crossing)
         return Reading(replicates.free_energy(swarm.log_evidence), losses)
 
     outcome = question.ask(model, [station(model, n, beta) for n in sizes.tolist()], read)
-    readings = outcome.readings or [Reading(UNKNOWN, {})] * len(sizes)
+    readings = outcome.readings_or({}, len(sizes))
     value, stderr = Series.of(reading.goal for reading in readings)
     losses = {name: Series.of(r.extras.get(name, UNKNOWN) for r in readings) for name in LOSSES}
     return FreeEnergyCurve(

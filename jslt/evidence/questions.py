@@ -1,18 +1,21 @@
 """Check what was asked of a Bayesian model, and put it to the annealer."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jslt.annealing.model import Model
 from jslt.annealing.passes import Annealer, Outcome, Reader
 from jslt.annealing.stages import Station
 from jslt.data import checks
+from jslt.estimators.verdict import INTERRUPTED, Problem
 from jslt.tuning.progress import reporter
 
 DEFAULT_SIZES = 12
+Found = TypeVar("Found", bound=Any)
 
 
 @dataclasses.dataclass
@@ -45,6 +48,28 @@ class Question:
             ).run()
         found = dict(zip(route, outcome.readings, strict=False))
         return outcome._replace(readings=[found[station] for station in stations] if found else [])
+
+
+def each_named(
+    models: Mapping[str, Model], question: Question, measure: Callable[[Model, Question], Found]
+) -> tuple[dict[str, Found], tuple[Problem, ...]]:
+    """Measure each model with a key of its own. After Ctrl-C, those not reached are absent."""
+    found: dict[str, Found] = {}
+    for index, (name, model) in enumerate(models.items()):
+        own = dataclasses.replace(question, key=jax.random.fold_in(question.key, index))
+        try:
+            found[name] = measure(model, own)
+        except KeyboardInterrupt:
+            if not found:
+                raise
+            break
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+        if INTERRUPTED in found[name].problems:
+            break
+    problems = [p.of(name) for name, result in found.items() for p in result.problems]
+    problems += [INTERRUPTED] if len(found) < len(models) else []
+    return found, tuple(dict.fromkeys(problems))
 
 
 def station(model: Model, size: int, beta: float) -> Station:

@@ -14,7 +14,7 @@ from jslt.annealing.stages import Crossing
 from jslt.annealing.swarm import Swarm
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
-from jslt.estimators.averages import UNKNOWN, Measurement
+from jslt.estimators.averages import Measurement
 from jslt.estimators.energies import Energies
 from jslt.estimators.results import Estimate, Result, Series, Table
 from jslt.evidence.questions import Question, checked_sizes, row_limit, station
@@ -133,7 +133,6 @@ def measure_wbic(model: Model, sizes: np.ndarray, question: Question) -> WBICCur
         return Reading(Measurement(*(scale * x for x in energies.mean)), energies, scale)
 
     outcome = question.ask(model, stations, read)
-    nothing = Reading(UNKNOWN, Energies(UNKNOWN, UNKNOWN, UNKNOWN, np.empty((0, 0))))
     estimates = (
         WBICEstimate(
             problems=outcome.problems,
@@ -148,7 +147,7 @@ def measure_wbic(model: Model, sizes: np.ndarray, question: Question) -> WBICCur
             traces=reading.extras.trace * math.log(n),
         )
         for n, reading in zip(
-            sizes.tolist(), outcome.readings or [nothing] * len(sizes), strict=True
+            sizes.tolist(), outcome.readings_or(Energies.unknown(), len(sizes)), strict=True
         )
     )
     return WBICCurve(outcome.problems, tuple(estimates))

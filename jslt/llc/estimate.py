@@ -7,12 +7,12 @@ import jax
 from jslt.data import checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree, as_pytree
-from jslt.llc.result import LLCEstimate
 from jslt.llc.measure import Measurer
 from jslt.llc.plan import plan_run
-from jslt.tuning.progress import reporter
+from jslt.llc.result import LLCEstimate
 from jslt.samplers.protocol import Sampler
 from jslt.tuning.programs import make_room
+from jslt.tuning.progress import reporter
 from jslt.tuning.target import prepare
 from jslt.tuning.widths import Ladder
 

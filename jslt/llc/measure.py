@@ -9,7 +9,6 @@ import numpy as np
 from jslt.data import trees
 from jslt.estimators import traces, verdict
 from jslt.estimators.averages import UNKNOWN, Measurement
-from jslt.llc.result import LLCEstimate, Settings
 from jslt.estimators.llc import (
     Diagnostics,
     Setup,
@@ -18,9 +17,10 @@ from jslt.estimators.llc import (
 )
 from jslt.estimators.traces import Traces
 from jslt.estimators.verdict import Problem
-from jslt.tuning.progress import Report
+from jslt.llc.result import LLCEstimate, Settings
 from jslt.samplers.heat import is_accounted_for, is_adjusted
 from jslt.tuning.baseline import Baseline
+from jslt.tuning.progress import Report
 from jslt.tuning.runs import WINDOW, Run
 from jslt.tuning.widths import Ladder
 

@@ -5,9 +5,9 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from jslt.estimators.averages import Measurement
-from jslt.llc.result import LLCEstimate
 from jslt.estimators.llc import BURN_IN
 from jslt.estimators.traces import stretched
+from jslt.llc.result import LLCEstimate
 
 if TYPE_CHECKING:
     import xarray

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jslt.llc.result import LLCEstimate
 from jslt.estimators.llc import BURN_IN
 from jslt.estimators.traces import between, heat_in_energy, stretched
+from jslt.llc.result import LLCEstimate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

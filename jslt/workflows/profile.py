@@ -11,9 +11,9 @@ import numpy as np
 from jslt.data import checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
-from jslt.llc.result import LLCEstimate
 from jslt.estimators.verdict import INTERRUPTED
 from jslt.llc.estimate import estimate_llc
+from jslt.llc.result import LLCEstimate
 from jslt.workflows.plots import new_figure
 
 if TYPE_CHECKING:

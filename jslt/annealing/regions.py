@@ -1,0 +1,97 @@
+"""A model whose prior is cut down to a region, and not scaled up again."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+
+from jslt.annealing.model import Model, of_vector
+from jslt.data import trees
+from jslt.posteriors.priors import Prior
+
+CANDIDATES = 64  # draws from which a particle picks its start
+
+
+def split(model: Model, basins: Mapping[str, Any], radius: float | None) -> dict[str, Model]:
+    """A model for each basin, which is given by its centre or by a test of the parameters."""
+    centers = {name: _flat(model, name, at) for name, at in basins.items() if not callable(at)}
+    if radius is not None and len(centers) < len(basins):
+        raise ValueError("radius applies to centres, so every basin must be given by one.")
+    table = np.array(list(centers.values()))
+    if len(np.unique(table, axis=0)) < len(table):
+        raise ValueError("Two basins have the same centre.")
+
+    log_prob, parts = model.posterior.prior.log_prob, {}
+    for name, basin in basins.items():
+        draw = model.draw
+        if name not in centers:
+            inside = Partial(of_vector, trees.as_pytree(basin), model.template)
+        else:
+            inside = Partial(_nearest, table, list(centers).index(name), radius or math.inf)
+            if radius is not None:
+                draw = Partial(_from_ball, log_prob, centers[name], radius)
+        posterior = dataclasses.replace(
+            model.posterior, prior=Prior(Partial(_log_prob, log_prob, inside))
+        )
+        parts[name] = dataclasses.replace(
+            model, posterior=posterior, draw=Partial(_pick, draw, inside)
+        )
+    return parts
+
+
+def _flat(model: Model, name: str, center: Any) -> np.ndarray:
+    try:
+        leaves = jax.tree.structure(model.template).flatten_up_to(center)
+        fits = list(map(np.shape, leaves)) == list(map(np.shape, jax.tree.leaves(model.template)))
+    except ValueError:
+        fits = False
+    if not fits:
+        shapes = jax.tree.map(np.shape, model.template)
+        raise ValueError(
+            f"The centre of {name!r} must be shaped like the prior's sample: {shapes}."
+        )
+    flat = np.asarray(ravel_pytree([np.asarray(leaf, model.dtype) for leaf in leaves])[0])
+    if not np.isfinite(flat).all():
+        raise ValueError(f"The centre of {name!r} has NaN or an infinity.")
+    return flat
+
+
+def _nearest(centers: jax.Array, index: int, radius: float, position: jax.Array) -> jax.Array:
+    squares = ((position - centers) ** 2).sum(axis=1)
+    return (squares.argmin() == index) & (squares.min() <= radius**2)
+
+
+def _log_prob(log_prob: Partial, inside: Partial, position: jax.Array) -> jax.Array:
+    return jnp.where(_holds(inside, position), log_prob(position), -jnp.inf)
+
+
+def _holds(inside: Partial, position: jax.Array) -> jax.Array:
+    answer = jnp.asarray(inside(position))
+    if answer.size != 1 or answer.dtype != bool:
+        raise ValueError(
+            f"A basin's function must return one boolean, not {answer.dtype} of shape {answer.shape}."
+        )
+    return answer.reshape(())
+
+
+def _from_ball(log_prob: Partial, center: jax.Array, radius: float, key: jax.Array) -> Any:
+    d = len(center)
+    log_volume = d * jnp.log(radius * math.sqrt(math.pi)) - math.lgamma(d / 2 + 1)
+    direction = jax.random.normal(key, (d + 2,), center.dtype)  # dropping two leaves it uniform
+    position = center + radius * direction[:d] / jnp.linalg.norm(direction)
+    return position, (log_prob(position) + log_volume).astype(center.dtype)
+
+
+def _pick(draw: Callable[..., Any], inside: Partial, key: jax.Array) -> Any:
+    """One of many weighted draws, chosen by weight, and carrying their mean weight."""
+    keys = jax.random.split(key, CANDIDATES + 1)
+    positions, log_weights = jax.vmap(draw)(keys[1:])
+    kept = jnp.where(jax.vmap(_holds, (None, 0))(inside, positions), log_weights, -jnp.inf)
+    chosen = jax.random.categorical(keys[0], kept)
+    return positions[chosen], jax.nn.logsumexp(kept) - math.log(CANDIDATES)

@@ -1,0 +1,97 @@
+"""WBIC around trained parameters, with minibatches: nL(ŵ) + LLC · log n."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jslt.data import batches, checks, trees
+from jslt.data.losses import LossFn, per_example
+from jslt.data.trees import PyTree
+from jslt.estimators.verdict import INTERRUPTED
+from jslt.evidence.questions import checked_sizes
+from jslt.evidence.wbic import WBICCurve, WBICEstimate
+from jslt.llc.estimate import estimate_llc
+from jslt.llc.result import LLCEstimate
+
+
+def estimate_local_wbic(
+    loss_fn: LossFn, params: PyTree, data: PyTree, *, key: jax.Array, **settings: Any
+) -> WBICEstimate:
+    """E[nL] under the local posterior around `params` at β = 1 / log n.
+
+    `settings` are those of `estimate_llc`, except `nbeta`. So `precision` is relative to the
+    LLC's term.
+    """
+    size = int(checked_sizes([_rows(data, settings)], None, 2)[0])
+    return _as_wbic(estimate_llc(loss_fn, params, data, key=key, **settings), size)
+
+
+def local_wbic_curve(
+    loss_fn: LossFn,
+    params: PyTree,
+    data: PyTree,
+    *,
+    key: jax.Array,
+    sizes: Sequence[int] | None = None,
+    **settings: Any,
+) -> WBICCurve:
+    """`estimate_local_wbic` on the first n rows, for each n in `sizes`, with one compilation.
+
+    All sizes share one localization: by default, the one chosen for the largest.
+    """
+    asked = checked_sizes(sizes, _rows(data, settings), 2).tolist()
+    slots, found = np.arange(max(asked)), {}
+    weighted = Partial(_weighted, trees.as_pytree(loss_fn))
+    for size in sorted(set(asked), reverse=True):
+        # The first rows are repeated to one length, and weighted so that their mean is kept.
+        rows = slots % size
+        weights = len(slots) / size / np.bincount(rows)[rows]
+        padded = _Rows(jax.tree.map(lambda leaf: leaf[rows], data), weights)  # noqa: B023
+        try:
+            estimate = estimate_llc(
+                weighted, params, padded, key=key, nbeta=size / math.log(size), **settings
+            )
+        except KeyboardInterrupt:
+            if not found:
+                raise
+            break
+        settings["localization"], found[size] = estimate.localization, _as_wbic(estimate, size)
+        if INTERRUPTED in estimate.problems:
+            break
+    problems = [p.of(f"n = {size:,}") for size, e in found.items() for p in e.problems]
+    if len(found) < len(set(asked)):
+        problems.append(INTERRUPTED)
+    return WBICCurve(tuple(problems), tuple(found[size] for size in asked if size in found))
+
+
+@trees.pytree_dataclass
+class _Rows:
+    rows: PyTree
+    weights: Any
+
+
+def _weighted(loss_fn: LossFn, params: PyTree, batch: _Rows) -> jax.Array:
+    return batch.weights * per_example(loss_fn, params, batch.rows)
+
+
+def _rows(data: PyTree, settings: dict[str, Any]) -> int:
+    if data is None or "nbeta" in settings:
+        raise ValueError("WBIC sets nbeta to n / log n, so it needs data and takes no nbeta.")
+    checks.same_length(data)
+    return batches.row_count(data)
+
+
+def _as_wbic(llc: LLCEstimate, size: int) -> WBICEstimate:
+    fields = {field.name for field in dataclasses.fields(WBICEstimate)}
+    shared = {name: value for name, value in vars(llc).items() if name in fields}
+    own = {
+        "value": size * llc.loss + math.log(size) * llc.value,
+        "stderr": math.log(size) * llc.stderr,
+        "traces": size * llc.loss + math.log(size) * llc.traces.energy,
+    }
+    return WBICEstimate(**shared | own, size=size)

@@ -1,0 +1,113 @@
+"""`temperature_curve`."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jslt.annealing.model import Model, prepare
+from jslt.annealing.passes import Reading, Settings
+from jslt.annealing.readings import read_energies
+from jslt.annealing.stages import Crossing, Station
+from jslt.annealing.swarm import Swarm
+from jslt.data import checks
+from jslt.data.losses import LossFn
+from jslt.data.trees import PyTree
+from jslt.estimators import integration, replicates, verdict
+from jslt.estimators.energies import Energies
+from jslt.estimators.results import Result, Series, Table
+from jslt.evidence.questions import Question, listed
+from jslt.posteriors.priors import Prior
+
+MOVES = 4  # at each temperature, at an effort of one
+AGREEMENT = 4.0  # standard errors
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class TemperatureCurve(Result):
+    """Fₙ(β) in nats, from the particles' weights and again from their mean losses."""
+
+    betas: np.ndarray
+    value: np.ndarray
+    stderr: np.ndarray
+    by_integration: Series
+    total_loss: Series  # E[nL]
+    from_variance: Series  # β² Var[nL]
+    gradient_evaluations: int
+    settings: Settings
+
+    @property
+    def headline(self) -> str:
+        return f"Free energy Fₙ(β), in nats  {self._verdict}"
+
+    def _rows(self) -> Table:
+        columns = {
+            "Fₙ(β)": Series(self.value, self.stderr),
+            "by integration": self.by_integration,
+            "E[nL]": self.total_loss,
+            "β² Var[nL]": self.from_variance,
+        }
+        return Series.table("β", [f"{beta:.4g}" for beta in self.betas], columns)
+
+
+def temperature_curve(
+    loss_fn: LossFn,
+    prior: Prior,
+    data: PyTree,
+    *,
+    key: jax.Array,
+    betas: Sequence[float] | None = None,
+    precision: float = 0.05,
+    max_gradients: int | None = None,
+    progress: bool | None = None,
+) -> TemperatureCurve:
+    """Fₙ(β) of all the rows at each of `betas`, checked by thermodynamic integration.
+
+    By default β doubles from where the posterior is close to the prior, up to 1. With
+    `data=None`, β multiplies the potential. The other arguments are `free_energy_curve`'s.
+    """
+    question = Question(key, precision, max_gradients, progress)
+    asked = [] if betas is None else listed("betas", betas)
+    asked = [checks.positive("Every beta", beta) for beta in asked]
+    model = prepare(loss_fn, prior, data)
+    grid = _grid(model, asked or [1.0])
+
+    def read(swarm: Swarm, crossing: Crossing, effort: float) -> Reading:
+        energies = read_energies(swarm, crossing, math.ceil(MOVES * effort**0.5))
+        return Reading(replicates.free_energy(swarm.log_evidence), energies)
+
+    outcome = question.ask(model, [Station(model.rows, beta) for beta in grid.tolist()], read)
+    readings = outcome.readings_or(Energies.unknown(), len(grid))
+    direct = Series.of(reading.goal for reading in readings)
+    found: list[Energies] = [reading.extras for reading in readings]
+    variance = Series.of(energies.from_variance for energies in found)
+    rise = integration.integrate(
+        grid, np.transpose([energies.trace.mean(axis=1) for energies in found]), variance.value
+    )
+    integral = Series(direct.value[0] + rise.value, np.hypot(direct.stderr[0], rise.stderr))
+
+    gaps = np.abs(direct.value - integral.value)
+    apart = np.flatnonzero(gaps > AGREEMENT * np.hypot(direct.stderr, integral.stderr))
+    problems = [verdict.integration_disagrees(grid[i], gaps[i]) for i in apart[:1]]
+    shown = np.searchsorted(grid, asked or grid)
+    value, stderr = direct.at(shown)
+    return TemperatureCurve(
+        problems=(*outcome.problems, *problems),
+        betas=grid[shown],
+        value=value,
+        stderr=stderr,
+        by_integration=integral.at(shown),
+        total_loss=Series(*Series.of(energies.mean for energies in found) / grid).at(shown),
+        from_variance=variance.at(shown),
+        gradient_evaluations=outcome.gradient_evaluations,
+        settings=outcome.settings,
+    )
+
+
+def _grid(model: Model, asked: list[float]) -> np.ndarray:
+    halvings = math.ceil(
+        math.log2(max(4 * max(asked) * model.prior_spread, max(asked) / min(asked), 1))
+    )
+    return np.union1d(asked, max(asked) / 2.0 ** np.arange(halvings + 1))

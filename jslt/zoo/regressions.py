@@ -1,0 +1,109 @@
+"""Regressions with Gaussian noise of a known size, and normal inputs and priors."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import stats
+from jax.tree_util import Partial
+
+from jslt.data import checks
+from jslt.data.trees import PyTree
+from jslt.posteriors.priors import normal_prior
+from jslt.zoo.known import KnownModel
+
+Predict = Callable[[PyTree, jax.Array], jax.Array]  # (params, inputs) -> outputs
+
+
+def linear_regression(dimension: int, **scales: float) -> KnownModel:
+    """y = w·x + noise, with every true weight 1/√d. It is regular: λ = d/2."""
+    dimension = checks.count("dimension", dimension)
+    truth = jnp.full(dimension, dimension**-0.5)
+    return regression(_linear, truth, (dimension,), Fraction(dimension, 2), 1, **scales)
+
+
+def deep_linear(widths: Sequence[int], rank: int, **scales: float) -> KnownModel:
+    """A product of matrices. Each true one is the identity on `rank` units and zero elsewhere."""
+    widths = [checks.count("Every width", width) for width in widths]
+    if len(widths) < 2 or rank not in range(min(widths) + 1):
+        raise ValueError(
+            f"A linear network needs two or more widths, and a rank from 0 to the least of them, "
+            f"not widths {widths} and rank {rank}."
+        )
+    truth = [jnp.eye(a, b) * (np.arange(b) < rank) for a, b in itertools.pairwise(widths)]
+    return regression(_product, truth, (widths[0],), *linear_threshold(widths, rank), **scales)
+
+
+def reduced_rank(inputs: int, hidden: int, outputs: int, rank: int, **scales: float) -> KnownModel:
+    """Reduced rank regression: a linear network of two layers."""
+    return deep_linear([inputs, hidden, outputs], rank, **scales)
+
+
+def tanh_network(units: int, **scales: float) -> KnownModel:
+    """y = Σ aₖ tanh(bₖ x) + noise, where the truth is zero (Aoyagi and Watanabe)."""
+    units = checks.count("units", units)
+    root = math.isqrt(units)
+    threshold = Fraction(units + root**2 + root, 4 * root + 2)
+    truth = {"a": jnp.zeros(units), "b": jnp.zeros(units)}
+    return regression(_tanh, truth, (), threshold, 2 if root**2 == units else 1, **scales)
+
+
+def linear_threshold(widths: Sequence[int], rank: int) -> tuple[Fraction, int]:
+    """Aoyagi's λ and m of a linear network."""
+    spare = sorted(width - rank for width in widths)
+    base = Fraction(rank * (widths[0] + widths[-1] - rank), 2)
+    if spare[0] == 0:
+        return base, 1
+    k = max(k for k in range(1, len(spare)) if sum(spare[: k + 1]) >= k * spare[k])
+    total, squares = sum(spare[: k + 1]), sum(x**2 for x in spare[: k + 1])
+    excess = total % k * (k - total % k)
+    return base + Fraction(total**2 + excess, 4 * k) - Fraction(squares, 4), excess + 1
+
+
+def regression(
+    predict: Predict,
+    truth: PyTree,
+    input_shape: tuple[int, ...],
+    threshold: Fraction,
+    multiplicity: int,
+    *,
+    noise: float = 1.0,
+    input_scale: float = 1.0,
+    prior_scale: float = 1.0,
+) -> KnownModel:
+    noise, input_scale = (
+        checks.positive("noise", noise),
+        checks.positive("input_scale", input_scale),
+    )
+    prior_scale = checks.positive("prior_scale", prior_scale)
+
+    def generate(key: jax.Array, size: int) -> PyTree:
+        input_key, noise_key = jax.random.split(key)
+        x = input_scale * jax.random.normal(input_key, (size, *input_shape))
+        mean = predict(truth, x)
+        return x, mean + noise * jax.random.normal(noise_key, mean.shape)
+
+    loss_fn = Partial(gaussian_loss, Partial(predict), noise)
+    prior = normal_prior(jax.tree.map(jnp.zeros_like, truth), prior_scale)
+    return KnownModel(loss_fn, prior, truth, threshold, multiplicity, generate)
+
+
+def gaussian_loss(predict: Predict, noise: float, params: PyTree, batch: PyTree) -> jax.Array:
+    x, y = batch
+    return -stats.norm.logpdf(y, predict(params, x), noise).reshape(len(y), -1).sum(axis=1)
+
+
+def _linear(weights: jax.Array, x: jax.Array) -> jax.Array:
+    return x @ weights
+
+
+def _product(layers: list[jax.Array], x: jax.Array) -> jax.Array:
+    return jnp.linalg.multi_dot([x, *layers])
+
+
+def _tanh(params: PyTree, x: jax.Array) -> jax.Array:
+    return params["a"] @ jnp.tanh(params["b"][:, None] * x)
