@@ -52,6 +52,12 @@ def follow(frame: Any, positions: np.ndarray, gradients: np.ndarray, weights: np
     return dataclasses.replace(turned, stiffening=stiffening, pull=fit[0] @ turn)
 
 
+def foretold(flow: Any, positions: np.ndarray) -> np.ndarray:
+    """The log density that a flow takes to be added, up to a constant."""
+    z = coordinates(flow, positions)
+    return z @ flow.pull - z**2 @ flow.stiffening / 2
+
+
 def scaled(flow: Any, share: float) -> Any:
     return dataclasses.replace(flow, stiffening=share * flow.stiffening, pull=share * flow.pull)
 

@@ -1,6 +1,7 @@
 """A user's Bayesian model, checked and with its weights flattened."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +46,11 @@ class Model:
     @property
     def rows(self) -> int:
         return batches.row_count(self.posterior.data)
+
+    @property
+    def leaf_edges(self) -> tuple[int, ...]:
+        sizes = (leaf.size for leaf in jax.tree.leaves(self.template) if leaf.size)
+        return tuple(itertools.accumulate(sizes, initial=0))
 
     def losses(self, position: Any) -> np.ndarray:
         """Every row's loss at one position."""

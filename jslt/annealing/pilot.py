@@ -13,15 +13,19 @@ import numpy as np
 from scipy import optimize, special, stats
 
 from jslt.annealing import gaussians
-from jslt.annealing.stages import PRIOR, Stage, Station
+from jslt.annealing.stages import PRIOR, Crossing, Stage, Station
 from jslt.annealing.swarm import ACCEPTANCE, Swarm, steer
 from jslt.posteriors.bridges import Bridge
+from jslt.samplers.conditional import Sweep
 
 EVENNESS = 0.6  # the effective share of the particles that a stage with no flow keeps
 ROUGHNESS = 0.7  # the most that log weights may spread over a stage with a flow
 MOST_STIFFENING = 4.0  # of any direction over a stage with a flow
+MOST_SURPRISE = 2.0  # nats by which a likely particle may beat the flow's Gaussian
 WALL_REACH = 1.5  # of the particles' distances from their centre
 MOVES = 4  # between two changes of the step size
+STIFF = 20.0  # leapfrog steps across the widest direction, beyond which sweeps are tried
+SWEEP_LIMIT = 128  # weights in a leaf
 MOST_STAGES = 2000
 
 
@@ -32,6 +36,9 @@ class Pilot:
         positions, weights = swarm.pooled()
         self.frame = gaussians.enclose(positions[weights > 0])
         self.reference = self.frame.origin
+        self.sweeping = False
+        edges = self.model.leaf_edges
+        self.stiff = STIFF if len(edges) > 2 and np.diff(edges).max() <= SWEEP_LIMIT else math.inf
 
     def route(self, stations: list[Station]) -> Iterator[Stage]:
         for source, target in zip([PRIOR, *stations], stations, strict=False):
@@ -72,9 +79,10 @@ class Pilot:
             return Stage(source, target, (share, end), flow, reference)
 
         plain = _longest_even_part(gain, weights)
+        surprise = _largest_surprise(gain, gaussians.foretold(flow, positions))
         roughness = min(_spread(plain * gain, weights), ROUGHNESS)
         limit = max(flow.stiffening.max(), -MOST_STIFFENING * flow.stiffening.min(), 1e-30)
-        part = max(min((MOST_STIFFENING - 1) / limit, 1.0), 1e-300)
+        part = min((MOST_STIFFENING - 1) / limit, MOST_SURPRISE / surprise, 1.0)
         for _ in range(3):
             if part < plain / 4:
                 break
@@ -97,33 +105,54 @@ class Pilot:
         return not np.isfinite(self.swarm.probe(bridge, time, WALL_REACH * z)[0][among]).all()
 
     def _cross(self, stage: Stage) -> Stage:
-        """Take the swarm over a stage, and tune the step and the number of moves on the way."""
-        swarm = self.swarm
+        """Take the swarm over a stage, and tune its moves on the way."""
         width = gaussians.widest(stage.flow, *self.swarm.pooled())
-        stage = dataclasses.replace(stage, step_size=self.step_size, width=width)
+        stiffness = width / self.step_size
+        rounded = stiffness**2 * np.finfo(self.model.dtype).eps > 1
+        sweep = Sweep(self.model.leaf_edges, 2 if rounded else 1)
+        stage = dataclasses.replace(
+            stage, step_size=self.step_size, width=width, sweep=sweep if self.sweeping else None
+        )
         crossing = stage.build(self.model)
-        swarm.cross(crossing, 2)
-        start, memory, moves = None, 1.0, 0
-        for _ in range(12):
-            self.step_size = steer(self.step_size, swarm.acceptance)
-            stage = dataclasses.replace(stage, step_size=self.step_size)
-            (record,) = swarm.dwell(crossing._replace(stage=stage), MOVES, resample=start is None)
-            start = record.energy[..., 0] if start is None else start
-            before, memory = memory, _correlation(start, record.energy[..., -1])
-            moves += MOVES
-            tuned = not abs(swarm.acceptance - ACCEPTANCE) > 0.15 or self.step_size > 2
-            if tuned and (memory < 0.4 or before - memory < 0.05 or moves >= 6 * MOVES):
-                break
+        self.swarm.cross(crossing, 2)
+        memory, moves = self._settle(crossing)
+        stage = dataclasses.replace(stage, step_size=self.step_size)
+        if not self.sweeping and stiffness > self.stiff:
+            swept = dataclasses.replace(stage, sweep=sweep)
+            (record,) = self.swarm.dwell(crossing._replace(stage=swept), 2)
+            if (left := _correlation(record.energy[..., 0], record.energy[..., -1])) < min(memory, 0.3):
+                stage, self.sweeping, memory, moves = swept, True, left, 1
+            self.stiff *= 3
+
         rest = stage.at_rest()
         self.frame, self.reference = rest.flow, stage.reference
         if stage.arrives:
-            positions, weights = swarm.pooled()
+            positions, weights = self.swarm.pooled()
             z = gaussians.coordinates(self.frame, positions)
             walled = self._walled(rest.build(self.model).bridge, 1.0, z, weights > 0)
             stage = dataclasses.replace(stage, walled=walled)
         # Moves are spent in proportion to the weights' spread and the energy's memory.
         lifetime = moves / -math.log(np.clip(memory, 0.1, 0.7))
         return dataclasses.replace(stage, moves=1 + stage.moves * lifetime)
+
+    def _settle(self, crossing: Crossing) -> tuple[float, int]:
+        """Move until the step is tuned and the energies are forgotten, or will not be.
+
+        Returns their correlation with those at the start, and the moves made.
+        """
+        swarm, start, memory, moves = self.swarm, None, 1.0, 0
+        count = MOVES // 2 if self.sweeping else MOVES
+        for _ in range(12):
+            self.step_size = steer(self.step_size, swarm.acceptance)
+            stage = dataclasses.replace(crossing.stage, step_size=self.step_size)
+            (record,) = swarm.dwell(crossing._replace(stage=stage), count, resample=start is None)
+            start = record.energy[..., 0] if start is None else start
+            before, memory = memory, _correlation(start, record.energy[..., -1])
+            moves += count
+            tuned = not abs(swarm.acceptance - ACCEPTANCE) > 0.15 or self.step_size > 2
+            if tuned and (memory < 0.4 or before - memory < 0.05 or moves >= 6 * count):
+                break
+        return memory, moves
 
 
 def _longest_even_part(gain: np.ndarray, weights: np.ndarray) -> float:
@@ -135,6 +164,12 @@ def _longest_even_part(gain: np.ndarray, weights: np.ndarray) -> float:
         return 2 * once - twice - math.log(EVENNESS)
 
     return 1.0 if surplus(0.0) >= 0 else math.exp(optimize.brentq(surplus, -100, 0, xtol=0.01))
+
+
+def _largest_surprise(gain: np.ndarray, foretold: np.ndarray) -> float:
+    """Particles that do well where a Gaussian does not are in a basin that its flow would empty."""
+    excess = gain - foretold
+    return max(float((excess - np.median(excess))[gain >= np.median(gain)].max()), 1e-30)
 
 
 def _spread(values: np.ndarray, weights: np.ndarray) -> float:

@@ -144,4 +144,8 @@ def _log_normaliser(swarm: Swarm) -> float:
 
 @program()
 def _potential(bridge: Bridge, z: jax.Array, prior: float) -> Any:
-    return jax.value_and_grad(lambda z: (1 - prior) * bridge.log_prior(z, 1.0) - bridge(z, 1.0))(z)
+    def potential(z: jax.Array) -> jax.Array:
+        position = bridge.flow.place(z, 1.0)
+        return (1 - prior) * bridge.log_prior(position, 1.0) - bridge.at(position, 1.0)
+
+    return jax.value_and_grad(potential)(z)

@@ -9,6 +9,7 @@ import numpy as np
 from jslt.annealing import gaussians
 from jslt.annealing.model import Model
 from jslt.posteriors.bridges import Bridge
+from jslt.samplers.conditional import Sweep
 
 
 class Station(NamedTuple):
@@ -33,6 +34,7 @@ class Stage:
     step_size: float = 1.0
     width: float = 1.0  # of the particles' widest direction, in the flow's coordinates
     moves: float = 1.0  # at an effort of one
+    sweep: Sweep | None = None
     walled: bool = True  # the density may fall to zero near where the particles arrive
 
     @classmethod

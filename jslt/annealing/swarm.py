@@ -45,10 +45,15 @@ class Swarm:
         on_cpu = jax.default_backend() == "cpu"
         self.model, self.budget, self.count = model, budget, copies * size
         self.ensemble = Ensemble(key, copies, 1 if on_cpu else copies, threaded=on_cpu)
-        self.groups, gain = unzip(self.ensemble.map(_start, (model.draw,), size=size))
-        self.log_evidence = gather(gain).astype(float)  # of each replicate
+        self.size = size
         self.moved = 0
         self.acceptance = math.nan  # of the shortest trajectories in the last call
+        self.start()
+
+    def start(self) -> None:
+        """Draw new particles from the prior."""
+        self.groups, gain = unzip(self.ensemble.map(_start, (self.model.draw,), size=self.size))
+        self.log_evidence = gather(gain).astype(float)  # of each replicate
 
     def close(self) -> None:
         self.ensemble.close()
@@ -86,10 +91,12 @@ class Swarm:
         self, crossing: Crossing, times: np.ndarray, resample_below: float
     ) -> Iterator[Record]:
         stage, rates = crossing.stage, []
+        sweep_cost = stage.sweep.gradients if stage.sweep else 0
         for first in range(0, len(times) - 1, WINDOW):
             window = times[first : first + WINDOW + 1]
             lengths = np.append(0, trajectory_lengths(stage, self.moved, len(window) - 1))
-            self.budget.spend(int((lengths + 1).sum()) * self.count, stage.target.rows)
+            cost = int((lengths + 1).sum()) + (len(window) - 1) * sweep_cost
+            self.budget.spend(cost * self.count, stage.target.rows)
             self.moved += len(window) - 1
             moves = Moves(
                 np.resize(window, WINDOW + 1).astype(self.model.dtype),
@@ -97,6 +104,7 @@ class Swarm:
                 len(window),
                 stage.step_size,
                 resample_below,
+                stage.sweep,
             )
             moved = self.ensemble.map(_step, (crossing.bridge, jax.device_put(moves)), self.groups)
             self.groups, gain, records = unzip(moved)

@@ -53,13 +53,15 @@ class Bridge:
     batch_size: int = static()
 
     def __call__(self, z: jax.Array, time: Scalar) -> jax.Array:
-        position = self.flow.place(z, time)
-        density = self.log_prior(z, time) - self._energy(position, time)
+        return self.at(self.flow.place(z, time), time)
+
+    def at(self, position: jax.Array, time: Scalar) -> jax.Array:
+        """The same number, from the weights that the coordinates stand for."""
+        density = self.log_prior(position, time) - self._energy(position, time)
         return jnp.where(jnp.isnan(density), -jnp.inf, density)
 
-    def log_prior(self, z: jax.Array, time: Scalar) -> jax.Array:
-        log_prob = self.posterior.prior.log_prob(self.flow.place(z, time))
-        return log_prob + self.flow.log_volume(time)
+    def log_prior(self, position: jax.Array, time: Scalar) -> jax.Array:
+        return self.posterior.prior.log_prob(position) + self.flow.log_volume(time)
 
     def _energy(self, position: jax.Array, time: Scalar) -> jax.Array:
         old, new = self.betas[0] + time * (self.betas[1] - self.betas[0])

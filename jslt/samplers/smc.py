@@ -9,6 +9,7 @@ from blackjax.smc import base, ess, resampling
 
 from jslt.data.trees import Scalar
 from jslt.posteriors.bridges import Bridge
+from jslt.samplers.conditional import Sweep
 from jslt.samplers.full_batch import HMC
 
 BLOCK = 128  # particles that move side by side
@@ -27,6 +28,7 @@ class Moves(NamedTuple):
     count: int | jax.Array
     step_size: Scalar
     resample_below: Scalar  # the effective share of the particles
+    sweep: Sweep | None  # follows each trajectory
 
 
 class Record(NamedTuple):
@@ -53,7 +55,7 @@ def smc_step(
 
     def update(keys: jax.Array, chosen: Particles, _: None) -> tuple[Particles, Record]:
         chosen = chosen._replace(log_weight=jnp.where(uneven, 0, chosen.log_weight))
-        return base.map_kernel(lambda k, one: _anneal(k, bridge, moves, one), BLOCK)(keys, chosen)
+        return base.map_kernel(lambda k, one: _anneal(k, bridge, moves, one), min(count, BLOCK))(keys, chosen)
 
     state = base.SMCState(particles, jax.nn.softmax(particles.log_weight), None)
     state, info = base.step(key, state, update, lambda moved: moved.log_weight, resample)
@@ -65,11 +67,19 @@ def smc_step(
 def _anneal(
     key: jax.Array, bridge: Bridge, moves: Moves, particle: Particles
 ) -> tuple[Particles, Record]:
-    dtype = particle.position.dtype
+    dtype, flow = particle.position.dtype, bridge.flow
+
+    def swept(position: jax.Array, time: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scales = jnp.linalg.norm(flow.axes, axis=1)
+        assert moves.sweep is not None
+        position, density = moves.sweep(
+            key, lambda w: bridge.at(w, time), position, flow.origin, scales
+        )
+        return flow.locate(position, time).astype(float), density
 
     def move(index: jax.Array, carry: Any) -> Any:
         z, before, log_weight, record = carry
-        time = moves.times[index]
+        time, (first, second) = moves.times[index], jax.random.split(jax.random.fold_in(key, index))
 
         def density(z: jax.Array) -> jax.Array:  # with x64 on, blackjax works in float64
             return bridge(z.astype(dtype), time).astype(float)
@@ -77,16 +87,19 @@ def _anneal(
         state = blackjax.hmc.init(z, density)
         log_weight += jnp.where(index > 0, state.logdensity - before, 0)
         sampler = HMC(moves.step_size, moves.lengths[index], warmup=0)
-        state, _, acceptance = sampler.move(jax.random.fold_in(key, index), state, density, {})
+        state, _, acceptance = sampler.move(first, state, density, {})
         z, before, gradient = state
-        now = Record(bridge.log_prior(z.astype(dtype), time) - before, -z @ gradient, acceptance)
+        position = flow.place(z.astype(dtype), time)
+        now = Record(bridge.log_prior(position, time) - before, -z @ gradient, acceptance)
+        if moves.sweep is not None:
+            z, before = jax.lax.cond(index > 0, swept, lambda *_: (z, before), position, time, second)
         return z, before, log_weight, jax.tree.map(lambda a, x: a.at[index].set(x), record, now)
 
-    z = bridge.flow.locate(particle.position, moves.times[0]).astype(float)
+    z = flow.locate(particle.position, moves.times[0]).astype(float)
     blank = Record(*jnp.zeros((len(Record._fields), len(moves.times))))
     start = z, jnp.zeros(()), particle.log_weight.astype(float), blank
     z, _, log_weight, record = jax.lax.fori_loop(0, moves.count, move, start)
-    position = bridge.flow.place(z.astype(dtype), moves.times[moves.count - 1])
+    position = flow.place(z.astype(dtype), moves.times[moves.count - 1])
     return Particles(position, _or_zero_weight(log_weight).astype(dtype)), record
 
 

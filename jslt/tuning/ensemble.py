@@ -14,7 +14,7 @@ from jslt.data.trees import PyTree
 from jslt.tuning import programs
 
 Groups = list[PyTree]  # for each group, a tree whose leaves have a leading axis over its chains
-ChainProgram = Callable[..., PyTree]
+ChainProgram = Any  # a jitted function
 
 
 class Ensemble:
@@ -29,7 +29,7 @@ class Ensemble:
         self.ids = list(np.arange(chains, dtype=np.uint32).reshape(-1, group_size))
         self.ticks = itertools.count()
         self.pool = ThreadPoolExecutor(os.cpu_count()) if threaded else None
-        self.compiled: set[Callable[..., Any]] = set()
+        self.thread_safe: dict[Any, bool] = {}
 
     def map(
         self,
@@ -45,19 +45,22 @@ class Ensemble:
         """
         tick, x64 = np.uint32(next(self.ticks)), jax.enable_x64.value
 
-        def run(ids: np.ndarray, *own: PyTree) -> PyTree:
-            with jax.enable_x64(x64):  # the caller's setting may be local to its thread
-                result = program(
-                    self.key, tick, ids, shared, own[:1], own[1:], tuple(static.items())
-                )
-                return jax.block_until_ready(result)
+        def arguments(ids: np.ndarray, *own: PyTree) -> tuple[Any, ...]:
+            return self.key, tick, ids, shared, own[:1], own[1:], tuple(static.items())
 
-        jobs = list(zip(self.ids, *groups, strict=True))
-        # A first call stays in this thread, which compiles the program for all.
-        if self.pool is None or in_turn or program not in self.compiled:
-            self.compiled.add(program)
-            return [run(*job) for job in jobs]
-        return list(self.pool.map(lambda job: run(*job), jobs))
+        def run(job: tuple[Any, ...]) -> PyTree:
+            with jax.enable_x64(x64):  # the caller's setting may be local to its thread
+                return jax.block_until_ready(program(*job))
+
+        jobs = [arguments(*job) for job in zip(self.ids, *groups, strict=True)]
+        if self.pool is None or in_turn:
+            return [run(job) for job in jobs]
+        done = []
+        if (kind := (program, jax.tree.structure(shared))) not in self.thread_safe:
+            # A batched LAPACK call waits for XLA's other threads, so several at once deadlock.
+            self.thread_safe[kind] = "@lapack" not in program.lower(*jobs[0]).as_text()
+            done.append(run(jobs.pop(0)))  # this thread compiles the program for all
+        return [*done, *(self.pool.map if self.thread_safe[kind] else map)(run, jobs)]
 
     def close(self) -> None:
         if self.pool is not None:
