@@ -12,9 +12,16 @@ from jslt.annealing.swarm import Swarm
 MOST_SHIFT = 6.0  # standard errors; chance passes this once in thirty million
 
 
+class EmptyRegionError(ValueError):
+    pass
+
+
 def some_have_weight(swarm: Swarm) -> None:
     if np.count_nonzero(swarm.pooled()[1]) < swarm.count / 8:
-        raise ValueError("The region holds too little of the prior for particles to start in it.")
+        raise EmptyRegionError(
+            "The basin holds too little of the prior for particles to start in it. Give its "
+            "centre and a radius."
+        )
 
 
 def sample_fits_log_prob(swarm: Swarm, first: Stage) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,10 +51,23 @@ class Model:
         sizes = (leaf.size for leaf in jax.tree.leaves(self.template) if leaf.size)
         return tuple(itertools.accumulate(sizes, initial=0))
 
+    @property
+    def lone_batch_size(self) -> int:
+        """For one position, which can take as many rows as a block of particles does in all."""
+        return batches.even_batch_size(self.posterior.data, BLOCK * self.batch_size)
+
     def losses(self, position: Any) -> np.ndarray:
         """Every row's loss at one position."""
         position = np.asarray(position, self.dtype)
-        return np.asarray(every_loss(self.posterior, position, self.batch_size))
+        return np.asarray(every_loss(self.posterior, position, self.lone_batch_size))
+
+    def shuffled(self, cuts: list[int]) -> "Model":
+        """The same rows before each cut, in an order that makes waypoints fair samples."""
+        order, rng = np.arange(self.rows), np.random.default_rng(0)
+        for part in np.split(order, cuts):
+            rng.shuffle(part)
+        data = jax.tree.map(lambda leaf: leaf[order], self.posterior.data)
+        return dataclasses.replace(self, posterior=dataclasses.replace(self.posterior, data=data))
 
     def params(self, position: Any) -> PyTree:
         return ravel_pytree(self.template)[1](jnp.asarray(position, self.dtype))
@@ -77,7 +89,7 @@ def prepare(loss_fn: LossFn, prior: Prior, data: PyTree) -> Model:
     most = max(BATCH_ACTIVATIONS // activations, 1)
     if jax.default_backend() == "cpu":
         most = min(most, BATCH_ROWS)
-    batch_size = math.ceil(batches.row_count(data) / batches.batches_per_pass(data, most))
+    batch_size = batches.even_batch_size(data, most)
     memory.require(
         16 * BLOCK * batch_size * activations * trees.dtype(template).itemsize,
         "The particles' gradients",

@@ -3,27 +3,31 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jslt.annealing import checks
+from jslt.annealing import checks, regions
 from jslt.annealing.model import Model
 from jslt.annealing.pilot import Pilot
 from jslt.annealing.scouts import Basin, Scouts, missed_share
 from jslt.annealing.stages import Crossing, Stage, Station
 from jslt.annealing.swarm import Budget, OutOfGradientsError, Swarm, steer
+from jslt.annealing.visits import Visit
 from jslt.estimators import replicates, verdict
 from jslt.estimators.averages import UNKNOWN, Measurement
 from jslt.estimators.verdict import Problem
-from jslt.samplers.smc import BLOCK
 from jslt.tuning.progress import Report
 
 REPLICATES = 16
+SCOUTS = 24  # from the prior, and as many from the pilot's particles
+VAGUE = 0.15  # nats of error in a first pass
+NORMALISED = 0.15  # how near to zero the log of a prior's mass must seem
 MARGIN = 1.25  # an error that is itself estimated would stop the run whenever it came out small
 MOST_GROWTH = 16.0  # of the work from one pass to the next
+DEFAULT_WORK = 2**40  # gradients × numbers in one, which is some minutes of two cores
 MOST_NUMBERS = 2**22  # in a replicate's positions and records
 
 
@@ -35,7 +39,7 @@ class Reading(NamedTuple):
     scale: float = 1.0  # of the goal, for each nat of βnL
 
 
-Reader = Callable[[Swarm, Crossing, float], Reading]  # the last argument is the effort
+Reader = Callable[[Visit], Reading]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,8 @@ class Settings:
     precision: float
     max_gradients: int
     replicates: int
-    particles: int  # in each replicate
+    particles: int  # in each replicate and region
+    regions: int
     stages: int
     moves: int  # over all stages
 
@@ -60,15 +65,19 @@ class Outcome(NamedTuple):
         return self.readings or [Reading(UNKNOWN, extras)] * count
 
 
-@dataclasses.dataclass
-class _Pass:
+class _Pass(NamedTuple):
     readings: list[Reading]
     noise: float  # the largest error, before any comparison with the pass before
-    rounding: np.ndarray
-    missed: float
+    free_energy: Measurement  # at the last station
+    rounding: float
+    missed: list[tuple[float, Basin]]  # with their shares of the evidence
     cost: int
     size: int
     moves: int
+
+    @property
+    def error(self) -> float:
+        return max((reading.goal.stderr for reading in self.readings), default=math.inf)
 
 
 class Annealer:
@@ -80,14 +89,15 @@ class Annealer:
         *,
         key: jax.Array,
         precision: float,
+        particles: int,
         max_gradients: int | None,
         report: Report,
     ) -> None:
         self.model, self.stations, self.read = model, stations, read
-        self.key, self.precision, self.report = key, precision, report
+        self.key, self.precision, self.particles, self.report = key, precision, particles, report
         work = max(station.rows for station in stations) * max(model.activations, 4)
-        self.budget = Budget(max_gradients or int(np.clip(2**38 / work, 2**23, 2**28)))
-        self.route: list[Stage] = []
+        self.budget = Budget(max_gradients or max(DEFAULT_WORK // (work + 2000), 2**25))
+        self.routes: list[tuple[Model, list[Stage]]] = []  # for each region
         self.basins: list[Basin] = []
         self.passes: list[_Pass] = []
         self.swarms = 0
@@ -105,85 +115,137 @@ class Annealer:
             problems.append(verdict.INTERRUPTED)
         return self._outcome(problems)
 
-    def _swarm(self, copies: int, size: int) -> contextlib.closing[Swarm]:
+    def _swarm(self, model: Model, copies: int, size: int) -> Swarm:
         self.swarms += 1
-        key = jax.random.fold_in(self.key, self.swarms)
-        return contextlib.closing(Swarm(self.model, key, copies, size, self.budget))
+        return Swarm(model, jax.random.fold_in(self.key, self.swarms), copies, size, self.budget)
+
+    def _small_swarm(self, model: Model) -> Swarm:
+        copies = max(4, math.ceil(4 * model.dimension / self.particles))
+        return self._swarm(model, copies, self.particles)
+
+    def _find_route(self, model: Model) -> tuple[list[Stage], np.ndarray]:
+        """The stages, and some positions met along them."""
+        self.report("finding a route", None)
+        route, met, rng = [], [], np.random.default_rng(0)
+        with self._small_swarm(model) as swarm:
+            checks.some_have_weight(swarm)
+            for stage in Pilot(swarm).route(self.stations):
+                positions, weights = swarm.pooled()
+                route.append(stage)
+                met.extend(rng.choice(positions, SCOUTS, p=weights))
+        return route, rng.choice(met, SCOUTS, replace=False)
 
     def _explore(self) -> None:
-        self.report("finding a route", None)
-        with self._swarm(max(4, math.ceil(6 * self.model.dimension / BLOCK)), BLOCK) as swarm:
-            checks.some_have_weight(swarm)
-            scouts = Scouts(swarm)
-            for stage in Pilot(swarm).route(self.stations):
-                self.route.append(stage)
-                scouts.recruit()
-            self.report("looking for other basins", None)
-            self.basins = scouts.search(self.route[-1])
-        with self._swarm(REPLICATES, BLOCK) as swarm:
-            checks.sample_fits_log_prob(swarm, self.route[0])
+        """Make a first pass. Basins that it neglected become regions with particles of their own."""
+        route, met = self._find_route(self.model)
+        self.routes = [(self.model, route)]
+        with self._swarm(self.model, REPLICATES, self.particles) as swarm:
+            checks.sample_fits_log_prob(swarm, route[0])
+        self.report("looking for other basins", None)
+        with self._small_swarm(self.model) as swarm:
+            scouts = Scouts(swarm, route[-1], seed=0)
+            self.basins = scouts.search(SCOUTS, met)
+            self.passes = [self._make_pass(1.0, self.particles)]
+            if not (chosen := self._neglected()) or abs(scouts.log_normaliser) > NORMALISED:
+                return
+            # One such basin hints at more, so the later passes must answer to a wider search.
+            frames = [scouts.catchment(basin, self.basins) for basin in chosen]
+            self.basins += Scouts(swarm, route[-1], seed=1).search(8 * SCOUTS, met[:0])
+        parts = regions.carve(self.model, frames)
+        with contextlib.suppress(checks.EmptyRegionError):
+            self.routes = [(part, self._find_route(part)[0]) for part in parts]
+            self.passes = [self._make_pass(1.0, self.particles, compare=False)]
+
+    def _neglected(self) -> list[Basin]:
+        """Those missed outright, or the few that hold most of an evidence that is still vague."""
+        first = self.passes[0]
+        shares = [basin.share(first.free_energy.value) for basin in self.basins]
+        heavy = [basin for basin, share in zip(self.basins, shares, strict=True) if share > 0.05]
+        if len(self.basins) > 1 and sum(shares) > 0.5 and not first.free_energy.stderr < VAGUE:
+            return heavy if len(heavy) <= 3 else []
+        return [basin for _, basin in first.missed]
 
     def _refine(self) -> None:
         """More moves cure poor mixing, and more particles the chance shares of separate basins.
 
         Whichever was raised last is raised again, for as long as that pays.
         """
-        effort, size, by_size, growth = 1.0, BLOCK, False, 1.0
+        effort, by_size, growth = 1.0, False, 1.0
         while True:
-            self.passes.append(last := self._make_pass(effort, size))
-            worst = max(reading.goal.stderr for reading in last.readings)
-            wanted = max(self.precision, float(last.rounding.max()) * 2)
-            if MARGIN * worst <= wanted:
+            last = self.passes[-1]
+            if MARGIN * last.error <= (wanted := max(self.precision, 2 * last.rounding)):
                 return
             if len(self.passes) > 1 and not last.noise < self.passes[-2].noise * growth**-0.25:
                 by_size = not by_size
+            error = last.error if math.isfinite(last.error) else 2 * last.noise
+            needed = 1.5 * (MARGIN * min(error / wanted, MOST_GROWTH)) ** 2
             affordable = 0.9 * (self.budget.most - self.budget.gradients) / last.cost
-            needed = 1.5 * (MARGIN * min(worst, 1e3) / wanted) ** 2
             if (growth := min(max(needed, 2.0), MOST_GROWTH, affordable)) < 1.5:
                 return
-            room = MOST_NUMBERS / (size * (self.model.dimension + 100))
+            room = MOST_NUMBERS / (last.size * (self.model.dimension + 100))
             doublings = int(math.log2(max(min(growth, room), 1))) if by_size else 0
-            effort, size = effort * growth / 2**doublings, size * 2**doublings
+            effort *= growth / 2**doublings
+            self.passes.append(self._make_pass(effort, last.size * 2**doublings))
 
-    def _make_pass(self, effort: float, size: int) -> _Pass:
+    def _make_pass(self, effort: float, size: int, compare: bool = True) -> _Pass:
         spent, readings, rounding, spreads = self.budget.gradients, [], [], []
-        counts = [math.ceil(effort * stage.moves) for stage in self.route]
-        with self._swarm(REPLICATES, size) as swarm:
-            for index, (stage, moves) in enumerate(zip(self.route, counts, strict=True)):
-                self.report(self._status(), index / len(self.route))
-                crossing = stage.build(self.model)
-                swarm.cross(crossing, moves)
-                step_size = steer(stage.step_size, swarm.acceptance)
-                self.route[index] = dataclasses.replace(stage, step_size=step_size)
-                if stage.arrives:
-                    spreads.append(replicates.spread(swarm.log_evidence))
-                    readings.append(self.read(swarm, crossing, effort))
-                    rounding.append(readings[-1].scale * checks.rounding(crossing, self.model))
-            missed = max((missed_share(basin, swarm) for basin in self.basins), default=0.0)
+        with contextlib.ExitStack() as stack:
+            swarms = [stack.enter_context(self._swarm(m, REPLICATES, size)) for m, _ in self.routes]
+            trips = (
+                self._travel(s, r, effort) for s, (_, r) in zip(swarms, self.routes, strict=True)
+            )
+            for crossings in zip(*trips, strict=True):
+                visit = Visit(swarms, list(crossings), effort)
+                spreads.append(replicates.spread(visit.log_evidence))
+                readings.append(self.read(visit))
+                grid = max(checks.rounding(crossing, self.model) for crossing in crossings)
+                rounding.append(readings[-1].scale * grid)
+            found = *visit.pooled(), visit.free_energy.value
+        missed = [(missed_share(basin, *found), basin) for basin in self.basins]
 
-        noise = max(np.nan_to_num(r.goal.stderr, nan=math.inf) for r in readings)
-        before = self.passes[-1].readings if self.passes else [None] * len(readings)
-        readings = list(map(_with_bias, readings, before, spreads, rounding))
-        cost = self.budget.gradients - spent
-        return _Pass(readings, noise, np.array(rounding), missed, cost, size, sum(counts))
+        before = self.passes[-1].readings if compare and self.passes else [None] * len(readings)
+        return _Pass(
+            readings=list(map(_with_bias, readings, before, spreads, rounding)),
+            noise=np.nan_to_num(np.max([r.goal.stderr for r in readings]), nan=math.inf),
+            free_energy=visit.free_energy,
+            rounding=max(rounding),
+            missed=[pair for pair in missed if pair[0] > min(self.precision, 0.05) / 2],
+            cost=self.budget.gradients - spent,
+            size=size,
+            moves=sum(math.ceil(effort * s.moves) for _, route in self.routes for s in route),
+        )
 
-    def _status(self) -> str:
-        if not self.passes:
-            return "first pass"
-        worst = max(reading.goal.stderr for reading in self.passes[-1].readings)
-        return f"pass {len(self.passes) + 1}; the error so far is {worst:.2g} nats"
+    def _travel(self, swarm: Swarm, route: list[Stage], effort: float) -> Iterator[Crossing]:
+        """Pause at each station. The step sizes are tuned again for the next pass."""
+        status = "first pass"
+        if self.passes:
+            status = f"pass {len(self.passes) + 1}, from an error of {self.passes[-1].error:.2g}"
+        for index, stage in enumerate(route):
+            self.report(status, index / len(route))
+            crossing = stage.build(swarm.model)
+            swarm.cross(crossing, math.ceil(effort * stage.moves))
+            step_size = steer(stage.step_size, swarm.acceptance)
+            route[index] = dataclasses.replace(stage, step_size=step_size)
+            if stage.arrives and stage.target in self.stations:
+                yield crossing
 
     def _outcome(self, problems: list[Problem]) -> Outcome:
-        last = self.passes[-1] if self.passes else _Pass([], 0.0, np.zeros(1), 0.0, 0, 0, 0)
-        worst = max((reading.goal.stderr for reading in last.readings), default=math.inf)
-        if last.missed > self.precision:
-            problems.append(verdict.missed_basin(last.missed))
-        if last.rounding.max() > 0.7 * self.precision:
-            problems.append(verdict.rounding(last.rounding.max()))
-        elif worst > self.precision and not problems:
-            problems.append(verdict.out_of_gradients(worst, self.precision, self.budget.gradients))
+        last = self.passes[-1] if self.passes else _Pass([], 0.0, UNKNOWN, 0.0, [], 0, 0, 0)
+        if last.missed:
+            problems.append(verdict.missed_basin(max(share for share, _ in last.missed)))
+        if last.rounding > 0.7 * self.precision:
+            problems.append(verdict.rounding(last.rounding))
+        elif last.error > self.precision and not problems:
+            spent = self.budget.gradients
+            problems.append(verdict.out_of_gradients(last.error, self.precision, spent))
         settings = Settings(
-            self.precision, self.budget.most, REPLICATES, last.size, len(self.route), last.moves
+            precision=self.precision,
+            max_gradients=self.budget.most,
+            replicates=REPLICATES,
+            particles=last.size,
+            regions=len(self.routes),
+            stages=sum(len(route) for _, route in self.routes),
+            moves=last.moves,
         )
         return Outcome(last.readings, tuple(problems), settings, self.budget.row_gradients)
 

@@ -5,6 +5,7 @@ do not.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from scipy import optimize, special, stats
 
 from jslt.annealing import gaussians
-from jslt.annealing.stages import PRIOR, Crossing, Stage, Station
+from jslt.annealing.stages import Crossing, Stage, Station, with_waypoints
 from jslt.annealing.swarm import ACCEPTANCE, Swarm, steer
 from jslt.posteriors.bridges import Bridge
 from jslt.samplers.conditional import Sweep
@@ -23,6 +24,7 @@ ROUGHNESS = 0.7  # the most that log weights may spread over a stage with a flow
 MOST_STIFFENING = 4.0  # of any direction over a stage with a flow
 MOST_SURPRISE = 2.0  # nats by which a likely particle may beat the flow's Gaussian
 WALL_REACH = 1.5  # of the particles' distances from their centre
+MOST_LAG = 5.0  # nats; a replicate that is caught in a poor basin would hold up the route
 MOVES = 4  # between two changes of the step size
 STIFF = 20.0  # leapfrog steps across the widest direction, beyond which sweeps are tried
 SWEEP_LIMIT = 128  # weights in a leaf
@@ -41,7 +43,7 @@ class Pilot:
         self.stiff = STIFF if len(edges) > 2 and np.diff(edges).max() <= SWEEP_LIMIT else math.inf
 
     def route(self, stations: list[Station]) -> Iterator[Stage]:
-        for source, target in zip([PRIOR, *stations], stations, strict=False):
+        for source, target in itertools.pairwise(with_waypoints(stations)):
             share = 0.0
             for _ in range(MOST_STAGES):
                 stage = self._cross(self._next_stage(source, target, share))
@@ -115,12 +117,15 @@ class Pilot:
         )
         crossing = stage.build(self.model)
         self.swarm.cross(crossing, 2)
+        self.swarm.cull(MOST_LAG)
         memory, moves = self._settle(crossing)
         stage = dataclasses.replace(stage, step_size=self.step_size)
         if not self.sweeping and stiffness > self.stiff:
             swept = dataclasses.replace(stage, sweep=sweep)
             (record,) = self.swarm.dwell(crossing._replace(stage=swept), 2)
-            if (left := _correlation(record.energy[..., 0], record.energy[..., -1])) < min(memory, 0.3):
+            if (left := _correlation(record.energy[..., 0], record.energy[..., -1])) < min(
+                memory, 0.3
+            ):
                 stage, self.sweeping, memory, moves = swept, True, left, 1
             self.stiff *= 3
 

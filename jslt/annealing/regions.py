@@ -27,22 +27,39 @@ def split(model: Model, basins: Mapping[str, Any], radius: float | None) -> dict
     if len(np.unique(table, axis=0)) < len(table):
         raise ValueError("Two basins have the same centre.")
 
-    log_prob, parts = model.posterior.prior.log_prob, {}
+    parts = {}
     for name, basin in basins.items():
-        draw = model.draw
         if name not in centers:
             inside = Partial(of_vector, trees.as_pytree(basin), model.template)
         else:
             inside = Partial(_nearest, table, list(centers).index(name), radius or math.inf)
-            if radius is not None:
-                draw = Partial(_from_ball, log_prob, centers[name], radius)
-        posterior = dataclasses.replace(
-            model.posterior, prior=Prior(Partial(_log_prob, log_prob, inside))
-        )
-        parts[name] = dataclasses.replace(
-            model, posterior=posterior, draw=Partial(_pick, draw, inside)
-        )
+        ball = None if radius is None else (centers[name], radius * np.eye(model.dimension))
+        parts[name] = _restrict(model, inside, ball)
     return parts
+
+
+def carve(model: Model, frames: list[Any]) -> list[Model]:
+    """A model for what lies outside the frames' unit balls, and then one for each ball."""
+    origins = np.array([frame.origin for frame in frames], model.dtype)
+    inverses = np.array([frame.inverse for frame in frames], model.dtype)
+    balls = [None, *((frame.origin, frame.axes) for frame in frames)]
+    return [
+        _restrict(model, Partial(_first_ball, origins, inverses, index), ball)
+        for index, ball in enumerate(balls)
+    ]
+
+
+def _restrict(model: Model, inside: Partial, ball: tuple[np.ndarray, np.ndarray] | None) -> Model:
+    """Particles start from the prior, or from an ellipsoid that holds the region."""
+    log_prob, draw = model.posterior.prior.log_prob, model.draw
+    if ball is not None:
+        d = model.dimension
+        log_volume = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1)
+        log_volume += float(np.linalg.slogdet(ball[1])[1])
+        draw = Partial(_from_ball, log_prob, *(a.astype(model.dtype) for a in ball), log_volume)
+    prior = Prior(Partial(_log_prob, log_prob, inside))
+    posterior = dataclasses.replace(model.posterior, prior=prior)
+    return dataclasses.replace(model, posterior=posterior, draw=Partial(_pick, draw, inside))
 
 
 def _flat(model: Model, name: str, center: Any) -> np.ndarray:
@@ -67,6 +84,11 @@ def _nearest(centers: jax.Array, index: int, radius: float, position: jax.Array)
     return (squares.argmin() == index) & (squares.min() <= radius**2)
 
 
+def _first_ball(origins: jax.Array, inverses: jax.Array, index: int, at: jax.Array) -> jax.Array:
+    held = (((at - origins)[:, None] * inverses).sum(axis=2) ** 2).sum(axis=1) < 1
+    return jnp.where(held.any(), 1 + held.argmax(), 0) == index
+
+
 def _log_prob(log_prob: Partial, inside: Partial, position: jax.Array) -> jax.Array:
     return jnp.where(_holds(inside, position), log_prob(position), -jnp.inf)
 
@@ -75,16 +97,17 @@ def _holds(inside: Partial, position: jax.Array) -> jax.Array:
     answer = jnp.asarray(inside(position))
     if answer.size != 1 or answer.dtype != bool:
         raise ValueError(
-            f"A basin's function must return one boolean, not {answer.dtype} of shape {answer.shape}."
+            f"A basin's function must return one boolean, not {answer.dtype}{list(answer.shape)}."
         )
     return answer.reshape(())
 
 
-def _from_ball(log_prob: Partial, center: jax.Array, radius: float, key: jax.Array) -> Any:
-    d = len(center)
-    log_volume = d * jnp.log(radius * math.sqrt(math.pi)) - math.lgamma(d / 2 + 1)
-    direction = jax.random.normal(key, (d + 2,), center.dtype)  # dropping two leaves it uniform
-    position = center + radius * direction[:d] / jnp.linalg.norm(direction)
+def _from_ball(
+    log_prob: Partial, center: jax.Array, axes: jax.Array, log_volume: float, key: jax.Array
+) -> Any:
+    # A point of a sphere, less two coordinates, is uniform in the ball.
+    direction = jax.random.normal(key, (len(center) + 2,), center.dtype)
+    position = center + axes @ direction[2:] / jnp.linalg.norm(direction)
     return position, (log_prob(position) + log_volume).astype(center.dtype)
 
 

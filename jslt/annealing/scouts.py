@@ -7,21 +7,18 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import spatial, special, stats
 
 from jslt.annealing import gaussians
-from jslt.annealing.stages import Crossing, Stage
+from jslt.annealing.descents import descend
+from jslt.annealing.stages import Stage
 from jslt.annealing.swarm import Swarm
 from jslt.estimators import replicates
-from jslt.posteriors.bridges import Bridge
-from jslt.tuning.programs import program
 
-SCOUTS = 48
+DRAWS = 2048  # from the prior, among which scouts are chosen
+NEIGHBOURS = 6
 DESCENT = 60  # gradients
-WALL = 1e30  # stands for an infinite potential, which L-BFGS cannot take
-LEVEL = 0.05  # a slope, in nats for each width of the posterior
 WEIGHED = 6  # of the lowest distinct ends
 COVERED = 0.99  # of a Gaussian, by the ellipsoid that stands for its basin
 
@@ -29,38 +26,81 @@ COVERED = 0.99  # of a Gaussian, by the ellipsoid that stands for its basin
 class Basin(NamedTuple):
     """An ellipsoid around a mode, and a cautious estimate of the evidence inside it."""
 
-    frame: Any
+    frame: Any  # in whose coordinates the ellipsoid is the unit ball
     log_evidence: float
 
+    def share(self, free_energy: float) -> float:
+        """Of the evidence that the particles found."""
+        return math.exp(min(self.log_evidence + free_energy, 30))
+
     def holds(self, positions: np.ndarray) -> np.ndarray:
-        squares = (gaussians.coordinates(self.frame, positions) ** 2).sum(axis=-1)
-        return squares < stats.chi2.ppf(COVERED, len(self.frame.origin))
+        return (gaussians.coordinates(self.frame, positions) ** 2).sum(axis=-1) < 1
 
 
 class Scouts:
-    """They set out from particles met along the pilot's route, and descend the last posterior."""
+    """They descend the last posterior from draws of the prior. Their swarm serves as probes."""
 
-    def __init__(self, swarm: Swarm) -> None:
-        self.swarm, self.rng = swarm, np.random.default_rng(0)
-        self.log_normaliser = _log_normaliser(swarm)
-        self.met = [self._pick(SCOUTS // 2)]
+    def __init__(self, swarm: Swarm, last: Stage, seed: int) -> None:
+        self.swarm, self.rest, self.rng = swarm, last.at_rest(), np.random.default_rng(seed)
+        draws, masses = [], []
+        for _ in range(math.ceil(DRAWS / swarm.count)):
+            swarm.start()
+            draws.append(swarm.pooled())
+            masses.append(swarm.log_evidence)
+        self.draws, weights = map(np.concatenate, zip(*draws, strict=True))
+        self.alive = weights > 0
+        self.prior_frame = gaussians.enclose(self.draws[self.alive])
+        self.log_normaliser = self._log_normaliser(weights / weights.sum())
+        self.log_normaliser += replicates.free_energy(np.concatenate(masses)).value
 
-    def recruit(self) -> None:
-        self.met.append(self._pick(SCOUTS // 2))
-
-    def search(self, last: Stage) -> list[Basin]:
-        rest = last.at_rest()
-        later = np.concatenate(self.met[1:])
-        starts = np.vstack([self.met[0], self.rng.choice(later, SCOUTS // 2, replace=False)])
+    def search(self, count: int, extra: np.ndarray) -> list[Basin]:
+        """Start from `count` draws that beat their neighbours, and from the `extra` positions."""
+        draws, density = self.draws[self.alive], self._density(self.rest, self.draws)[self.alive]
+        z = gaussians.coordinates(self.prior_frame, draws)
+        nearest = spatial.distance.cdist(z, z).argsort(axis=1)[:, : NEIGHBOURS + 1]
+        peaks = self.rng.permutation(draws[density >= density[nearest].max(axis=1)])
         basins: list[Basin] = []
-        for mode, _ in _descend(self.swarm, rest, starts, DESCENT, prior=1.0):
+        for mode, _ in descend(self.swarm, self.rest, np.vstack([peaks[:count], extra]), DESCENT):
             if len(basins) < WEIGHED and not any(basin.holds(mode) for basin in basins):
-                basins.append(self._weigh(dataclasses.replace(rest, reference=mode)))
+                basins.append(self._weigh(dataclasses.replace(self.rest, reference=mode)))
         return basins
 
-    def _pick(self, count: int) -> np.ndarray:
-        positions, weights = self.swarm.pooled()
-        return self.rng.choice(positions[weights > 0], count)
+    def catchment(self, basin: Basin, known: list[Basin]) -> Any:
+        """The frame of a wider ellipsoid, out to where the density stops sloping to the mode."""
+        origin, (count, dimension) = basin.frame.origin, (self.swarm.count, len(basin.frame.axes))
+        turn, widths, _ = np.linalg.svd(self.prior_frame.inverse @ basin.frame.axes)
+        most = np.maximum(widths, math.sqrt(dimension) + 2)  # the prior's own reach
+        # In many dimensions no random direction leads to another mode, so aim at those too.
+        others = np.array([b.frame.origin for b in known if not basin.holds(b.frame.origin)])
+        others = others.reshape(-1, dimension)[: count // 2]
+        random, frame = self.rng.normal(size=(count - len(others), dimension)), basin.frame
+        while (widths < most).any():
+            widths = np.minimum(1.5 * widths, most)
+            wider = gaussians.still(origin, self.prior_frame.axes @ turn * widths)
+            bridge = dataclasses.replace(self.rest, flow=wider).build(self.swarm.model).bridge
+            directions = np.vstack([gaussians.coordinates(wider, others), random])
+            lengths = np.linalg.norm(directions, axis=1, keepdims=True)
+            density, gradient = self.swarm.probe(bridge, 1.0, directions / lengths)
+            outward = np.isfinite(density) & ((gradient * directions).sum(axis=1) > 0)
+            if outward.mean() > 0.02 or (outward | (lengths[:, 0] < 1.5))[: len(others)].any():
+                break
+            frame = wider
+        return frame
+
+    def _density(self, stage: Stage, positions: np.ndarray) -> np.ndarray:
+        bridge, z = (
+            stage.build(self.swarm.model).bridge,
+            gaussians.coordinates(stage.flow, positions),
+        )
+        blocks = np.split(z, len(z) // self.swarm.count)
+        return np.concatenate([self.swarm.probe(bridge, 1.0, block)[0] for block in blocks])
+
+    def _log_normaliser(self, weights: np.ndarray) -> float:
+        """Of the prior's `log_prob`, by reciprocal importance sampling, which errs high."""
+        frame = self.prior_frame
+        guess = stats.norm.logpdf(self.draws, frame.origin, np.diag(frame.axes)).sum(axis=1)
+        ratio = guess - self._density(Stage.at_prior(frame), self.draws)
+        return float(-special.logsumexp(ratio[self.alive], b=weights[self.alive]))
 
     def _weigh(self, stage: Stage) -> Basin:
         """Fit a Gaussian at the stage's reference, and importance-sample the evidence with it."""
@@ -68,84 +108,28 @@ class Scouts:
         z = self.rng.normal(size=(self.swarm.count, model.dimension))
         # Ever further out, since the Hessian alone would miss the walls of a flat direction.
         for reach in (0.03, 0.3, 1.0, 1.0):
-            frame = gaussians.still(mode, np.asarray(axes))
+            frame = gaussians.still(mode, axes)
             crossing = dataclasses.replace(stage, flow=frame).build(model)
             density, gradient = self.swarm.probe(crossing.bridge, 1.0, reach * z)
             usable = np.isfinite(density) & np.isfinite(gradient).all(axis=1)
             if not usable.any():
                 return Basin(frame, -math.inf)
-            points = mode + reach * z[usable] @ frame.axes.T
+            points = mode + reach * z[usable] @ axes.T
             fit = gaussians.follow(frame, points, gradient[usable], np.ones(len(points)))
             axes = fit.axes / np.sqrt(np.abs(fit.stiffening).clip(0.1))
 
-        log_weight = density - stats.norm.logpdf(z).sum(axis=1)
-        log_weight[~Basin(frame, 0.0).holds(points := mode + z @ frame.axes.T)] = -np.inf
+        radius = math.sqrt(stats.chi2.ppf(COVERED, model.dimension))
+        log_weight = density - stats.norm.logpdf(z).sum(axis=1) + np.linalg.slogdet(frame.axes)[1]
+        log_weight[np.linalg.norm(z, axis=1) > radius] = -np.inf
         # With its largest weights capped, it errs on the low side.
         capped = np.minimum(log_weight, np.sort(log_weight)[-len(z) // 20])
-        log_mean = special.logsumexp(capped) - math.log(len(points))
-        log_volume = np.linalg.slogdet(frame.axes)[1]
-        return Basin(frame, log_mean + log_volume - crossing.offsets[1] - self.log_normaliser)
+        log_evidence = special.logsumexp(capped) - math.log(len(z)) - crossing.offsets[1]
+        return Basin(gaussians.still(mode, radius * frame.axes), log_evidence - self.log_normaliser)
 
 
-def missed_share(basin: Basin, swarm: Swarm) -> float:
+def missed_share(
+    basin: Basin, positions: np.ndarray, weights: np.ndarray, free_energy: float
+) -> float:
     """The basin's share of the evidence, if the particles in it hold far less than that."""
-    positions, weights = swarm.pooled()
-    free_energy = replicates.free_energy(swarm.log_evidence).value
-    due = float(special.expit(basin.log_evidence + free_energy))
-    return due if weights @ basin.holds(positions) < due / 4 else 0.0
-
-
-def least_loss(swarm: Swarm, crossing: Crossing) -> float:
-    """The least nL that descents from the particles find, inside the prior's support.
-
-    Ends with no slope come first, since a mixture's likelihood has spikes of any height.
-    """
-    positions, weights = swarm.pooled()
-    starts = np.random.default_rng(0).choice(positions, SCOUTS, p=weights)
-    ends = _descend(swarm, crossing.stage.at_rest(), starts, 10 * DESCENT, prior=0.0)
-    best = next((end for end, slope in ends if slope < LEVEL), ends[0][0])
-    return float(swarm.model.losses(best)[: crossing.stage.target.rows].sum(dtype=float))
-
-
-def _descend(
-    swarm: Swarm, rest: Stage, starts: np.ndarray, most: int, prior: float
-) -> list[tuple[np.ndarray, float]]:
-    """The ends of L-BFGS and their slopes, lowest first. `prior` weighs the log prior."""
-    bridge, dtype = rest.build(swarm.model).bridge, swarm.model.dtype
-
-    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
-        swarm.budget.spend(1, rest.target.rows)
-        value, gradient = jax.device_get(_potential(bridge, z.astype(dtype), prior))
-        usable = np.isfinite(value) and np.isfinite(gradient).all()
-        return (float(value), gradient.astype(float)) if usable else (WALL, np.zeros_like(z))
-
-    options = {"maxfun": most, "ftol": 1e-7}
-    ends = [
-        optimize.minimize(objective, z, jac=True, method="L-BFGS-B", options=options)
-        for z in gaussians.coordinates(rest.flow, starts)
-    ]
-    return [
-        (rest.flow.origin + rest.flow.axes @ end.x, float(np.abs(end.jac).max()))
-        for end in sorted(ends, key=lambda end: end.fun)
-        if end.fun < WALL
-    ]
-
-
-def _log_normaliser(swarm: Swarm) -> float:
-    """Of the prior's `log_prob`, from a fresh swarm. Where this fails, it is too high."""
-    positions, weights = swarm.pooled()
-    frame = gaussians.enclose(positions[weights > 0])
-    z = gaussians.coordinates(frame, positions)
-    log_prob, _ = swarm.probe(Stage.at_prior(frame).build(swarm.model).bridge, 1.0, z)
-    ratio = stats.norm.logpdf(z).sum(axis=1) - np.log(np.diag(frame.axes)).sum() - log_prob
-    log_mean = special.logsumexp(ratio[weights > 0], b=weights[weights > 0])
-    return replicates.free_energy(swarm.log_evidence).value - log_mean
-
-
-@program()
-def _potential(bridge: Bridge, z: jax.Array, prior: float) -> Any:
-    def potential(z: jax.Array) -> jax.Array:
-        position = bridge.flow.place(z, 1.0)
-        return (1 - prior) * bridge.log_prior(position, 1.0) - bridge.at(position, 1.0)
-
-    return jax.value_and_grad(potential)(z)
+    due = basin.share(free_energy)
+    return due / (1 + due) if weights @ basin.holds(positions) < due / 3 else 0.0

@@ -20,6 +20,17 @@ class Station(NamedTuple):
 
 
 PRIOR = Station(0, 0.0)
+FEW_ROWS = 2048
+
+
+def with_waypoints(stations: list[Station]) -> list[Station]:
+    """The prior and the stations. Much data is approached by quarters, which cost less."""
+    path = [PRIOR]
+    for station in stations:
+        quarters = (station.rows // 4**k for k in range(15, 0, -1))
+        least = max(FEW_ROWS, 2 * path[-1].rows)
+        path += [*(Station(rows, station.beta) for rows in quarters if rows >= least), station]
+    return path
 
 
 @dataclasses.dataclass(frozen=True)

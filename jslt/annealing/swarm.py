@@ -46,7 +46,7 @@ class Swarm:
         self.model, self.budget, self.count = model, budget, copies * size
         self.ensemble = Ensemble(key, copies, 1 if on_cpu else copies, threaded=on_cpu)
         self.size = size
-        self.moved = 0
+        self.moved = self.crossed = 0  # moves in all, and those on the way
         self.acceptance = math.nan  # of the shortest trajectories in the last call
         self.start()
 
@@ -55,14 +55,18 @@ class Swarm:
         self.groups, gain = unzip(self.ensemble.map(_start, (self.model.draw,), size=self.size))
         self.log_evidence = gather(gain).astype(float)  # of each replicate
 
-    def close(self) -> None:
+    def __enter__(self) -> "Swarm":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self.ensemble.close()
 
+    @property
+    def positions(self) -> np.ndarray:
+        return gather([group.position for group in self.groups]).astype(float)
+
     def pooled(self) -> tuple[np.ndarray, np.ndarray]:
-        """The positions of all particles, and weights that sum to one."""
-        positions = gather([group.position for group in self.groups]).astype(float)
-        weights = replicates.shares(self.log_evidence)[:, None] * self.weights
-        return positions.reshape(self.count, -1), weights.ravel()
+        return replicates.pool(self.positions, self.weights, self.log_evidence)
 
     @property
     def weights(self) -> np.ndarray:
@@ -70,9 +74,21 @@ class Swarm:
         weights = np.exp(gather([group.log_weight for group in self.groups]).astype(float))
         return weights / weights.sum(axis=1, keepdims=True).clip(1e-300)
 
+    def cull(self, lag: float) -> None:
+        """Replace replicates that are `lag` nats behind by the best. It ends their independence."""
+        behind = self.log_evidence < self.log_evidence.max() - lag
+        if behind.any():
+            sources = np.where(behind, self.log_evidence.argmax(), np.arange(len(behind)))
+            everyone, self.log_evidence = gather(self.groups), self.log_evidence[sources]
+            self.groups = [
+                jax.device_put(Particles(*(part[sources[ids]] for part in everyone)))
+                for ids in self.ensemble.ids
+            ]
+
     def cross(self, crossing: Crossing, moves: int) -> None:
         for _ in self._windows(crossing, np.linspace(0, 1, moves + 1), resample_below=0.5):
             pass
+        self.crossed += moves
         self.log_evidence -= crossing.offsets[1] - crossing.offsets[0]
 
     def dwell(self, crossing: Crossing, moves: int, resample: bool = False) -> Iterator[Record]:
@@ -108,7 +124,7 @@ class Swarm:
             )
             moved = self.ensemble.map(_step, (crossing.bridge, jax.device_put(moves)), self.groups)
             self.groups, gain, records = unzip(moved)
-            self.log_evidence += gather(gain)
+            self.log_evidence += np.nan_to_num(gather(gain), nan=-np.inf, neginf=-np.inf)
             record = Record(*(series[..., : len(window)] for series in gather(records)))
             if (shortest := lengths == SHORTEST).any():
                 accepted = np.nan_to_num(record.acceptance[..., shortest]).mean(axis=-1)

@@ -22,6 +22,11 @@ def batches_per_pass(data: PyTree, batch_size: int | None) -> int:
     return math.ceil(row_count(data) / rows_per_batch(data, batch_size))
 
 
+def even_batch_size(data: PyTree, most: int) -> int:
+    """The size that wastes the fewest rows at the end of a pass."""
+    return math.ceil(row_count(data) / batches_per_pass(data, most))
+
+
 def take(data: PyTree, rows: jax.Array | None) -> PyTree:
     """The given rows of every leaf; `None` stands for all of them."""
     if rows is None:

@@ -24,14 +24,14 @@ class Energies(NamedTuple):
 
 
 def measure(
-    windows: Iterable[tuple[np.ndarray, np.ndarray]],
+    windows: Iterable[np.ndarray],
     weights: np.ndarray,
     log_evidence: np.ndarray,
     use_virial: bool,
 ) -> Energies:
     """From windows of energies and of virials less their known mean.
 
-    Both are (replicates, particles, moves), and only their moments are kept.
+    A window is (2, replicates, particles, moves), and only its moments are kept.
     """
     shares, alive = replicates.shares(log_evidence), (weights > 0)[..., None]
     moments: list[np.ndarray] = []

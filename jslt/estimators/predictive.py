@@ -6,13 +6,20 @@ from jslt.estimators.averages import Measurement
 from jslt.estimators.replicates import jackknife
 
 
-def losses(moments: np.ndarray, shares: np.ndarray, beta: float) -> dict[str, Measurement]:
-    """`moments` is (replicates, 3, rows): log E[exp(−ℓ)], E[ℓ] and Var[ℓ] of every row."""
-    log_likelihood, mean, variance = moments.astype(float).swapaxes(0, 1)
-    rows, alive = mean.shape[1], shares > 0
+def losses(
+    regions: list[tuple[np.ndarray, np.ndarray]], shares: np.ndarray, beta: float
+) -> dict[str, Measurement]:
+    """Each region comes with its share of each replicate, and with moments.
+
+    Those are (replicates, 3, rows): log E[exp(−ℓ)], E[ℓ] and Var[ℓ] of every row.
+    """
+    parts = np.array([part for part, _ in regions])[..., None]
+    moments = np.array([moments for _, moments in regions], float)
+    log_likelihood, mean, variance = np.moveaxis(moments, 2, 0)
     with np.errstate(all="ignore"):
-        top = log_likelihood[alive].max(axis=0, initial=-np.inf)
-        means = np.stack([np.exp(log_likelihood - top), mean, variance + mean**2], axis=1)
+        top = np.where(parts > 0, log_likelihood, -np.inf).max(axis=(0, 1))
+        terms = np.exp(log_likelihood - top), mean, variance + mean**2
+        means = np.stack([np.where(parts > 0, parts * t, 0).sum(axis=0) for t in terms], axis=1)
 
     def training_loss(m: np.ndarray) -> float:
         return -(top + np.log(m[0])).mean()
@@ -24,6 +31,6 @@ def losses(moments: np.ndarray, shares: np.ndarray, beta: float) -> dict[str, Me
         "mean_loss": lambda m: m[1].mean(),
         "training_loss": training_loss,
         "singular_fluctuation": fluctuation,
-        "waic": lambda m: training_loss(m) + 2 * fluctuation(m) / rows,
+        "waic": lambda m: training_loss(m) + 2 * fluctuation(m) / len(top),
     }
     return {name: jackknife(f, means, shares) for name, f in statistics.items()}

@@ -42,6 +42,13 @@ def shares(log_evidence: np.ndarray) -> np.ndarray:
     return weights / max(weights.sum(), 1)
 
 
+def pool(
+    positions: np.ndarray, weights: np.ndarray, log_evidence: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The particles of all replicates, with weights that sum to one."""
+    return positions.reshape(weights.size, -1), (shares(log_evidence)[:, None] * weights).ravel()
+
+
 def free_energy(log_evidence: np.ndarray) -> Measurement:
     """−log of the mean evidence, which is unbiased.
 
@@ -54,8 +61,10 @@ def free_energy(log_evidence: np.ndarray) -> Measurement:
     top = alive.max()
     evidence = np.exp(np.nan_to_num(log_evidence - top, nan=-np.inf))
     value, error = jackknife(lambda mean: -top - np.log(mean), evidence, np.ones(len(evidence)))
-    log_normal = -alive.mean() - alive.var() / 2 - math.log(len(alive) / len(evidence))
-    return Measurement(value, math.hypot(error, value - log_normal))
+    # Only the upper tail can hide mass, so the lower one is cut to match it.
+    below = np.maximum(alive - top, 2.5 * (np.median(alive) - top))
+    gap = np.log(np.exp(below).mean()) - below.mean() - below.var() / 2
+    return Measurement(value, math.hypot(error, gap))
 
 
 def disagreement(values: np.ndarray, log_evidence: np.ndarray) -> float:

@@ -172,7 +172,7 @@ def missed_basin(share: float) -> Problem:
 def integration_disagrees(beta: float, gap: float) -> Problem:
     return Problem(
         "integration disagrees",
-        f"At β = {beta:.3g}, thermodynamic integration is {gap:.2g} nats from the particles' value.",
+        f"At β = {beta:.3g}, thermodynamic integration is {gap:.2g} nats from the direct value.",
         "Ask for a finer precision.",
     )
 

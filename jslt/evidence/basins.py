@@ -100,6 +100,7 @@ def local_free_energies(
     sizes: Sequence[int] | None = None,
     radius: float | None = None,
     precision: float = 0.05,
+    particles: int = 128,
     max_gradients: int | None = None,
     progress: bool | None = None,
 ) -> BasinCurves:
@@ -114,7 +115,7 @@ def local_free_energies(
 
     The other arguments are those of `free_energy_curve`, and hold for each basin.
     """
-    question = Question(key, precision, max_gradients, progress)
+    question = Question(key, precision, particles, max_gradients, progress)
     radius = None if radius is None else checks.positive("radius", radius)
     checks.named("basins", basins)
     model = prepare(loss_fn, prior, data)

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jslt.annealing.model import Model, prepare
-from jslt.annealing.scouts import least_loss
 from jslt.data import checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
@@ -91,6 +90,7 @@ def compare(
     key: jax.Array,
     learning_coefficient: Threshold | None = None,
     precision: float = 0.1,
+    particles: int = 128,
     max_gradients: int | None = None,
     progress: bool | None = None,
 ) -> Comparison:
@@ -103,7 +103,7 @@ def compare(
 
     The other arguments are those of `free_energy_curve`, and hold for each model.
     """
-    question = Question(key, precision, max_gradients, progress)
+    question = Question(key, precision, particles, max_gradients, progress)
     if data is None:
         raise ValueError("compare needs data.")
     for name, model in checks.named("models", models).items():
@@ -118,7 +118,7 @@ def compare(
     def measure(model: Model, question: Question) -> _Found:
         least: list[float] = []
         curve = measure_curve(
-            model, sizes, question, visit=lambda *at: least.append(least_loss(*at))
+            model, sizes, question, watch=lambda visit: least.append(visit.least_loss())
         )
         wbic = measure_wbic(model, sizes, question).estimates[0]
         return _Found(curve, wbic, -min(least, default=math.nan))

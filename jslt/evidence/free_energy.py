@@ -8,13 +8,10 @@ import numpy as np
 
 from jslt.annealing.model import Model, prepare
 from jslt.annealing.passes import Reading, Settings
-from jslt.annealing.readings import read_losses
-from jslt.annealing.stages import Crossing
-from jslt.annealing.swarm import Swarm
+from jslt.annealing.visits import Visit
 from jslt.data import batches, checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
-from jslt.estimators import replicates
 from jslt.estimators.averages import UNKNOWN
 from jslt.estimators.results import Result, Series, Table
 from jslt.evidence.questions import Question, checked_sizes, row_limit, station
@@ -66,6 +63,7 @@ def free_energy_curve(
     beta: float = 1.0,
     held_out: PyTree = None,
     precision: float = 0.05,
+    particles: int = 128,
     max_gradients: int | None = None,
     progress: bool | None = None,
 ) -> FreeEnergyCurve:
@@ -81,11 +79,12 @@ def free_energy_curve(
         beta: The inverse temperature of the likelihood.
         held_out: More data, on which to measure the generalisation loss at each n.
         precision: Stop at this standard error, in nats.
+        particles: In each of 16 replicates, at first. Fewer cost less, and find fewer basins.
         max_gradients: The most gradients over all particles, each on the rows then in use.
         progress: Whether to show progress. By default, only in a terminal or a notebook.
     """
     question, beta = (
-        Question(key, precision, max_gradients, progress),
+        Question(key, precision, particles, max_gradients, progress),
         checks.positive("beta", beta),
     )
     model = prepare(loss_fn, prior, data)
@@ -98,24 +97,24 @@ def measure_curve(
     question: Question,
     beta: float = 1.0,
     held_out: PyTree = None,
-    visit: Callable[[Swarm, Crossing], None] | None = None,
+    watch: Callable[[Visit], None] | None = None,
 ) -> FreeEnergyCurve:
-    """`visit` sees the swarm at every size, on every pass."""
+    """`watch` sees the particles at every size, on every pass."""
     unseen = None
     if held_out is not None:
         held_out = checks.like(model.posterior.data, held_out, "held_out", model.dtype)
         unseen = dataclasses.replace(model.posterior, data=held_out)
 
-    def read(swarm: Swarm, crossing: Crossing, effort: float) -> Reading:
-        losses = read_losses(swarm, model.posterior, crossing.stage.target.rows, beta)
+    def read(visit: Visit) -> Reading:
+        losses = visit.losses(model.posterior, visit.station.rows, beta)
         if model.posterior.data is None:  # a potential predicts nothing
             losses = {"mean_loss": losses["mean_loss"]}
         if unseen is not None:
-            tested = read_losses(swarm, unseen, batches.row_count(held_out), beta)
+            tested = visit.losses(unseen, batches.row_count(held_out), beta)
             losses["generalization_loss"] = tested["training_loss"]
-        if visit is not None:
-            visit(swarm, crossing)
-        return Reading(replicates.free_energy(swarm.log_evidence), losses)
+        if watch is not None:
+            watch(visit)
+        return Reading(visit.free_energy, losses)
 
     outcome = question.ask(model, [station(model, n, beta) for n in sizes.tolist()], read)
     readings = outcome.readings_or({}, len(sizes))

@@ -9,12 +9,13 @@ import numpy as np
 
 from jslt.annealing.model import Model
 from jslt.annealing.passes import Annealer, Outcome, Reader
-from jslt.annealing.stages import Station
+from jslt.annealing.stages import Station, with_waypoints
 from jslt.data import checks
 from jslt.estimators.verdict import INTERRUPTED, Problem
 from jslt.tuning.progress import reporter
 
 DEFAULT_SIZES = 12
+FEWEST_PARTICLES = 16
 Found = TypeVar("Found", bound=Any)
 
 
@@ -24,18 +25,24 @@ class Question:
 
     key: Any
     precision: float
+    particles: int
     max_gradients: int | None
     progress: bool | None
 
     def __post_init__(self) -> None:
         self.key = checks.prng_key(self.key)
         self.precision = checks.positive("precision", self.precision)
+        self.particles = checks.count("particles", self.particles)
+        if self.particles < FEWEST_PARTICLES:
+            raise ValueError(f"particles must be at least {FEWEST_PARTICLES}.")
         if self.max_gradients is not None:
             self.max_gradients = checks.count("max_gradients", self.max_gradients)
 
     def ask(self, model: Model, stations: list[Station], read: Reader) -> Outcome:
         """Visit each station once, in order. The readings come back in the order given."""
         route = sorted(set(stations))
+        if len(with_waypoints(route)) > len(route) + 1:
+            model = model.shuffled([station.rows for station in route])
         with reporter(self.progress) as report:
             outcome = Annealer(
                 model,
@@ -43,6 +50,7 @@ class Question:
                 read,
                 key=self.key,
                 precision=self.precision,
+                particles=self.particles,
                 max_gradients=self.max_gradients,
                 report=report,
             ).run()

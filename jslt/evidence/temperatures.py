@@ -9,13 +9,12 @@ import numpy as np
 
 from jslt.annealing.model import Model, prepare
 from jslt.annealing.passes import Reading, Settings
-from jslt.annealing.readings import read_energies
-from jslt.annealing.stages import Crossing, Station
-from jslt.annealing.swarm import Swarm
+from jslt.annealing.stages import Station
+from jslt.annealing.visits import Visit
 from jslt.data import checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
-from jslt.estimators import integration, replicates, verdict
+from jslt.estimators import integration, verdict
 from jslt.estimators.energies import Energies
 from jslt.estimators.results import Result, Series, Table
 from jslt.evidence.questions import Question, listed
@@ -60,6 +59,7 @@ def temperature_curve(
     key: jax.Array,
     betas: Sequence[float] | None = None,
     precision: float = 0.05,
+    particles: int = 128,
     max_gradients: int | None = None,
     progress: bool | None = None,
 ) -> TemperatureCurve:
@@ -68,15 +68,15 @@ def temperature_curve(
     By default β doubles from where the posterior is close to the prior, up to 1. With
     `data=None`, β multiplies the potential. The other arguments are `free_energy_curve`'s.
     """
-    question = Question(key, precision, max_gradients, progress)
+    question = Question(key, precision, particles, max_gradients, progress)
     asked = [] if betas is None else listed("betas", betas)
     asked = [checks.positive("Every beta", beta) for beta in asked]
     model = prepare(loss_fn, prior, data)
     grid = _grid(model, asked or [1.0])
 
-    def read(swarm: Swarm, crossing: Crossing, effort: float) -> Reading:
-        energies = read_energies(swarm, crossing, math.ceil(MOVES * effort**0.5))
-        return Reading(replicates.free_energy(swarm.log_evidence), energies)
+    def read(visit: Visit) -> Reading:
+        energies = visit.energies(MOVES * visit.effort**0.5)
+        return Reading(visit.free_energy, energies)
 
     outcome = question.ask(model, [Station(model.rows, beta) for beta in grid.tolist()], read)
     readings = outcome.readings_or(Energies.unknown(), len(grid))

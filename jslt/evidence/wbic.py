@@ -9,9 +9,7 @@ import numpy as np
 
 from jslt.annealing.model import Model, prepare
 from jslt.annealing.passes import Reading, Settings
-from jslt.annealing.readings import read_energies
-from jslt.annealing.stages import Crossing
-from jslt.annealing.swarm import Swarm
+from jslt.annealing.visits import Visit
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
 from jslt.estimators.averages import Measurement
@@ -92,6 +90,7 @@ def estimate_wbic(
     *,
     key: jax.Array,
     precision: float = 0.075,
+    particles: int = 128,
     max_gradients: int | None = None,
     progress: bool | None = None,
 ) -> WBICEstimate:
@@ -99,7 +98,7 @@ def estimate_wbic(
 
     The arguments are those of `free_energy_curve`.
     """
-    question = Question(key, precision, max_gradients, progress)
+    question = Question(key, precision, particles, max_gradients, progress)
     if data is None:
         raise ValueError("With data=None there is no n. Use wbic_curve, and give it sizes.")
     model = prepare(loss_fn, prior, data)
@@ -114,11 +113,12 @@ def wbic_curve(
     key: jax.Array,
     sizes: Sequence[int] | None = None,
     precision: float = 0.075,
+    particles: int = 128,
     max_gradients: int | None = None,
     progress: bool | None = None,
 ) -> WBICCurve:
     """`estimate_wbic` on the first n rows, for each n in `sizes`, from one pass."""
-    question = Question(key, precision, max_gradients, progress)
+    question = Question(key, precision, particles, max_gradients, progress)
     model = prepare(loss_fn, prior, data)
     return measure_wbic(model, checked_sizes(sizes, row_limit(model), 2), question)
 
@@ -127,9 +127,11 @@ def measure_wbic(model: Model, sizes: np.ndarray, question: Question) -> WBICCur
     stations = [station(model, n, 1 / math.log(n)) for n in sizes.tolist()]
     log_size = {at: math.log(n) for at, n in zip(stations, sizes.tolist(), strict=True)}
 
-    def read(swarm: Swarm, crossing: Crossing, effort: float) -> Reading:
-        energies = read_energies(swarm, crossing, math.ceil(MOVES * effort))
-        scale = log_size[crossing.stage.target]
+    def read(visit: Visit) -> Reading:
+        energies = visit.energies(
+            max(MOVES * visit.effort, visit.swarms[0].crossed / 4 / len(sizes))
+        )
+        scale = log_size[visit.station]
         return Reading(Measurement(*(scale * x for x in energies.mean)), energies, scale)
 
     outcome = question.ask(model, stations, read)

@@ -41,7 +41,12 @@ class Sweep:
         return len(sizes) * (self.readings * int(sizes.max() + 1) + LENGTH + 1)
 
     def __call__(
-        self, key: jax.Array, density: Density, position: jax.Array, anchor: jax.Array, scales: jax.Array
+        self,
+        key: jax.Array,
+        density: Density,
+        position: jax.Array,
+        anchor: jax.Array,
+        scales: jax.Array,
     ) -> tuple[jax.Array, jax.Array]:
         """The new position and its log density. `scales` are the weights' rough spreads."""
         edges, slots = jnp.array(self.edges), jnp.arange(max(np.diff(self.edges)))

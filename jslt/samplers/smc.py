@@ -55,7 +55,9 @@ def smc_step(
 
     def update(keys: jax.Array, chosen: Particles, _: None) -> tuple[Particles, Record]:
         chosen = chosen._replace(log_weight=jnp.where(uneven, 0, chosen.log_weight))
-        return base.map_kernel(lambda k, one: _anneal(k, bridge, moves, one), min(count, BLOCK))(keys, chosen)
+        return base.map_kernel(lambda k, one: _anneal(k, bridge, moves, one), min(count, BLOCK))(
+            keys, chosen
+        )
 
     state = base.SMCState(particles, jax.nn.softmax(particles.log_weight), None)
     state, info = base.step(key, state, update, lambda moved: moved.log_weight, resample)
@@ -92,7 +94,9 @@ def _anneal(
         position = flow.place(z.astype(dtype), time)
         now = Record(bridge.log_prior(position, time) - before, -z @ gradient, acceptance)
         if moves.sweep is not None:
-            z, before = jax.lax.cond(index > 0, swept, lambda *_: (z, before), position, time, second)
+            z, before = jax.lax.cond(
+                index > 0, swept, lambda *_: (z, before), position, time, second
+            )
         return z, before, log_weight, jax.tree.map(lambda a, x: a.at[index].set(x), record, now)
 
     z = flow.locate(particle.position, moves.times[0]).astype(float)

@@ -1,7 +1,6 @@
 """The local posterior of a user's problem, checked and ready to sample."""
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -87,8 +86,7 @@ def prepare(
     if batch_size is None:
         wanted = STEP_ROWS if trees.size(center) <= DENSE_LIMIT else BATCH_ROWS
         most = min(wanted, max(BATCH_ACTIVATIONS // activations, 1))
-        # Even batches waste no rows at the end of a pass.
-        batch_size = math.ceil(batches.row_count(data) / batches.batches_per_pass(data, most))
+        batch_size = batches.even_batch_size(data, most)
     target = Target(posterior, center, 0.0, batches.rows_per_batch(data, batch_size), activations)
     memory.require(
         target.bytes_per_row * target.batch_size,

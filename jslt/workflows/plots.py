@@ -1,5 +1,6 @@
 """Pictures of estimates. They are plain figures, so pyplot's global state is left alone."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +21,14 @@ def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # slow to import, and most calls never draw
 
     return Figure(figsize=(width, height), layout="constrained")
+
+
+def figure_path(path: Path) -> Path:
+    if path.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg", ".jpeg"):
+        raise ValueError(f"A figure must be a .png, .pdf, .svg or .jpg file, not {path}.")
+    if not path.parent.is_dir():
+        raise ValueError(f"There is no folder {path.parent} for the figure.")
+    return path
 
 
 def plot_diagnostics(estimate: LLCEstimate) -> "Figure":
