@@ -20,6 +20,12 @@ def mean_loss(inputs, outputs, offset, layers):
     return ((inputs @ layers[0] @ layers[1] - outputs) ** 2).sum() + offset
 
 
+def typical_truth(rng):
+    """The draw with the median third singular value. In the weakest, 500 rows barely show it."""
+    draws = 0.2**2 * rng.normal(size=(101, WIDTH, RANK)) @ rng.normal(size=(101, RANK, WIDTH))
+    return draws[np.linalg.svd(draws, compute_uv=False)[:, RANK - 1].argsort()[50]]
+
+
 def data_set(rng, truth):
     """Lₙ − Sₙ as a potential. A QR factorisation shrinks the 500 rows to 6, with no loss."""
     x = 3 * rng.normal(size=(SIZE, WIDTH))
@@ -31,15 +37,14 @@ def data_set(rng, truth):
 
 def main():
     args = experiments.parser(__doc__).parse_args()
-    ranks, sets = ([2, 3, 4], 1) if args.quick else ([1, 2, 3, 4, 5, 6], 10)
+    ranks, sets = ([2, 3, 4], 1) if args.quick else ([1, 2, 3, 4, 5, 6], 8)
     rng, key = np.random.default_rng(args.seed), jax.random.key(args.seed)
-    truth = 0.2**2 * rng.normal(size=(WIDTH, RANK)) @ rng.normal(size=(RANK, WIDTH))
+    truth = typical_truth(rng)
     losses = [data_set(rng, truth) for _ in range(sets)]
 
     print(f"Means over {sets} data sets, ± their standard errors")
-    print(
-        f"{'H':>2}{'WBIC − nSₙ':>22}{'λ, two temperatures':>22}{'λ, variance':>22}  theory  reliable"
-    )
+    titles = ("WBIC − nSₙ", "λ, two temperatures", "λ, variance")
+    print(" H" + "".join(f"{title:>22}" for title in titles) + "  theory  reliable")
     found, theory = [], []
     for rank in ranks:
         model = jslt.zoo.reduced_rank(WIDTH, rank, WIDTH, min(rank, RANK), prior_scale=PRIOR_SCALE)
@@ -50,7 +55,7 @@ def main():
                 None,
                 key=jax.random.fold_in(key, index),
                 sizes=[SIZE],
-                precision=2.0,
+                precision=4.0,
                 particles=16,
             ).estimates[0]
             for index, loss in enumerate(losses)

@@ -20,6 +20,7 @@ from jslt.samplers.kinetic import KineticLangevin
 from jslt.samplers.protocol import Info, Sampler
 from jslt.samplers.sgld import SGLD, RMSpropSGLD
 from jslt.samplers.sgnht import SGNHT
+from jslt.workflows.curve_plots import plot
 from jslt.workflows.export import to_datatree
 from jslt.workflows.plots import plot_diagnostics
 from jslt.workflows.profile import Profile, llc_profile
@@ -54,6 +55,7 @@ __all__ = [
     "local_wbic_curve",
     "log_posterior",
     "normal_prior",
+    "plot",
     "plot_diagnostics",
     "run_chains",
     "singular_bic",

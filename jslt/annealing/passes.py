@@ -148,7 +148,7 @@ class Annealer:
             self.passes = [self._make_pass(1.0, self.particles)]
             if not (chosen := self._neglected()) or abs(scouts.log_normaliser) > NORMALISED:
                 return
-            # One such basin hints at more, so the later passes must answer to a wider search.
+            # One such basin hints at more, so later passes answer to a wider search.
             frames = [scouts.catchment(basin, self.basins) for basin in chosen]
             self.basins += Scouts(swarm, route[-1], seed=1).search(8 * SCOUTS, met[:0])
         parts = regions.carve(self.model, frames)

@@ -129,7 +129,7 @@ def measure_wbic(model: Model, sizes: np.ndarray, question: Question) -> WBICCur
 
     def read(visit: Visit) -> Reading:
         energies = visit.energies(
-            max(MOVES * visit.effort, visit.swarms[0].crossed / 4 / len(sizes))
+            max(MOVES * visit.effort, visit.swarms[0].crossed / 2 / len(sizes))
         )
         scale = log_size[visit.station]
         return Reading(Measurement(*(scale * x for x in energies.mean)), energies, scale)

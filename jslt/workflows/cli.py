@@ -7,22 +7,25 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jslt.estimators.verdict import INTERRUPTED
-from jslt.llc.estimate import estimate_llc
+from jslt.workflows import commands
+from jslt.workflows.curve_plots import plot
 from jslt.workflows.export import to_json
-from jslt.workflows.plots import plot_diagnostics
-from jslt.workflows.problems import SETTINGS, load_problem
+from jslt.workflows.plots import figure_path
+from jslt.workflows.problems import BUILT_IN
 
 UNRELIABLE, BAD_INPUT, STOPPED = 3, 2, 130  # exit statuses
+OWN = ("command", "problem", "seed", "plot", "no_plot", "json", "traceback", "stem")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        return _llc(args)
+        return _measure(args)
     except (ValueError, TypeError, MemoryError, OSError) as error:
         if args.traceback:
             raise
@@ -32,66 +35,82 @@ def main(argv: Sequence[str] | None = None) -> int:
         return STOPPED
 
 
-def _llc(args: argparse.Namespace) -> int:
-    plot = None if args.no_plot else _plot_path(args.plot)
-    flags = {
-        name: value for name, value in vars(args).items() if name in SETTINGS and value is not None
-    }
+def _measure(args: argparse.Namespace) -> int:
+    path = None if args.no_plot else figure_path(args.plot or _free_name(args.stem))
+    flags = {name: v for name, v in vars(args).items() if name not in OWN and v is not None}
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not spoil JSON
-        problem = load_problem(args.problem)
-        estimate = estimate_llc(
-            **problem | flags, key=jax.random.key(args.seed), progress=args.progress
+        result = commands.run(
+            args.command, args.problem, flags | {"key": jax.random.key(args.seed)}
         )
     if args.json:
-        print(json.dumps(to_json(estimate) | {"plot": plot and str(plot)}, indent=2), flush=True)
+        print(json.dumps(to_json(result) | {"plot": path and str(path)}, indent=2), flush=True)
     else:
-        print(estimate, flush=True)
-    if plot:
-        plot_diagnostics(estimate).savefig(plot)
-        print(f"Saved the traces to {plot}", file=sys.stderr)
-    if INTERRUPTED in estimate.problems:
+        print(result, flush=True)
+    if path:
+        plot(result).savefig(path)
+        print(f"Saved a plot to {path}", file=sys.stderr)
+    if INTERRUPTED in result.problems:
         return STOPPED
-    return 0 if estimate.reliable else UNRELIABLE
+    return 0 if result.reliable else UNRELIABLE
 
 
-def _plot_path(given: Path | None) -> Path:
-    """Check the user's path before the long work, or pick a name that overwrites nothing."""
-    if given is None:
-        names = (Path(f"llc-trace{f'-{i}' if i > 1 else ''}.png") for i in range(1, sys.maxsize))
-        return next(name for name in names if not name.exists())
-    if given.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg", ".jpeg"):
-        raise ValueError(f"--plot must name a .png, .pdf, .svg or .jpg file, not {given}.")
-    if not given.parent.is_dir():
-        raise ValueError(f"--plot: there is no folder {given.parent}.")
-    return given
+def _free_name(stem: str) -> Path:
+    names = (Path(f"{stem}{f'-{i}' if i > 1 else ''}.png") for i in range(1, sys.maxsize))
+    return next(name for name in names if not name.exists())
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jslt", description="Singular learning theory on JAX.")
     parser.add_argument("--version", action="version", version=f"jslt {version('jslt-jax')}")
-    llc = parser.add_subparsers(dest="command", required=True).add_parser(
-        "llc",
-        help="estimate a local learning coefficient",
-        description="Estimate a local learning coefficient, with its error bar and verdict.",
+    parsers = parser.add_subparsers(dest="command", required=True)
+
+    add = _command(parsers, "llc", "a local learning coefficient", "params", "llc-trace")
+    add("--nbeta", type=float, help="default: n / log n")
+    add("--precision", type=float, help="relative standard error to stop at (default: 0.01)")
+    _chain_options(add)
+
+    add = _command(parsers, "wbic", "WBIC, global or local", "prior or params", "wbic")
+    add("--local", action="store_true", help="around params, even if there is a prior")
+    add("--sizes", type=float, nargs="+", metavar="N", help="a curve over these n")
+    add("--precision", type=float, help="standard error: 0.075 nats; if local, 0.01 of the LLC")
+    _particle_options(add)
+    _chain_options(add)
+
+    add = _command(parsers, "free-energy", "the free energy over n or β", "prior", "free-energy")
+    add("--sizes", type=float, nargs="+", metavar="N", help="default: a dozen")
+    add("--beta", type=float, help="default: 1")
+    add("--betas", type=float, nargs="+", metavar="β", help="a curve over β, on all rows")
+    add("--precision", type=float, help="standard error to stop at (default: 0.05 nats)")
+    _particle_options(add)
+    return parser
+
+
+def _command(parsers: Any, name: str, what: str, second: str, stem: str) -> Any:
+    command = parsers.add_parser(
+        name,
+        help=f"estimate {what}",
+        description=f"Estimate {what}, with error bars and a verdict.",
         epilog=f"Exit status: 0 if reliable, {UNRELIABLE} if not, {BAD_INPUT} for bad input.",
     )
-    add = llc.add_argument
-    add(
-        "problem",
-        help="digits, or module:function where function() returns (loss_fn, params, data)",
-    )
-    add("--nbeta", type=float, help="default: n / log n")
-    add(
-        "--localization", type=float, help="default: chosen from the problem's scales, and reported"
-    )
-    add("--precision", type=float, help="relative standard error to stop at (default: 0.01)")
-    add("--max-steps", type=int, help="the most gradients for each chain, tuning included")
-    add("--chains", type=int)
-    add("--batch-size", type=int)
+    command.set_defaults(stem=stem)
+    add = command.add_argument
+    add("problem", help=f"{BUILT_IN}, or module:function that returns (loss_fn, {second}, data)")
     add("--seed", type=int, default=0, help="default: 0")
-    add("--plot", type=Path, metavar="FILE", help="default: llc-trace.png, or the next free name")
+    add("--plot", type=Path, metavar="FILE", help=f"default: {stem}.png, or the next free name")
     add("--no-plot", action="store_true")
     add("--json", action="store_true", help="print one JSON object")
     add("--progress", action=argparse.BooleanOptionalAction, help="default: only in a terminal")
     add("--traceback", action="store_true", help="show an error's full traceback")
-    return parser
+    return add
+
+
+def _chain_options(add: Any) -> None:
+    add("--localization", type=float, help="default: from the problem's scales, and reported")
+    add("--max-steps", type=int, help="the most gradients for each chain, tuning included")
+    add("--chains", type=int)
+    add("--batch-size", type=int)
+
+
+def _particle_options(add: Any) -> None:
+    add("--particles", type=int, help="in each of 16 replicates, at first (default: 128)")
+    add("--max-gradients", type=float, help="the most gradients over all particles")

@@ -4,10 +4,13 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
-from jslt.estimators.averages import Measurement
+import numpy as np
+
 from jslt.estimators.llc import BURN_IN
+from jslt.estimators.results import Result
 from jslt.estimators.traces import stretched
 from jslt.llc.result import LLCEstimate
+from jslt.samplers.protocol import Sampler
 
 if TYPE_CHECKING:
     import xarray
@@ -43,21 +46,24 @@ def to_datatree(estimate: LLCEstimate) -> "xarray.DataTree":
     )
 
 
-def to_json(estimate: LLCEstimate) -> dict[str, Any]:
+def to_json(result: Result) -> dict[str, Any]:
     """Everything but the traces, as strict JSON values: null stands for NaN and infinity."""
-    settings = vars(estimate.settings) | {"sampler": type(estimate.settings.sampler).__name__}
-    fields = vars(estimate) | {"reliable": estimate.reliable, "settings": settings}
-    del fields["traces"]
-    return _plain(fields)
+    return _plain(result)
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Measurement):
-        value = value._asdict()
+    if isinstance(value, Sampler):
+        return type(value).__name__
+    if isinstance(value, Result):
+        value = vars(value) | {"reliable": value.reliable}
     elif dataclasses.is_dataclass(value):
         value = vars(value)
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, tuple):
+        return {name: _plain(item) for name, item in value.items() if name != "traces"}
+    if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,21 +7,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-PARTS = ("loss_fn", "params", "data")
-SETTINGS = (
-    "nbeta",
-    "localization",
-    "mask",
-    "precision",
-    "max_steps",
-    "chains",
-    "batch_size",
-    "sampler",
-)
+import jax
+
+from jslt import zoo
+from jslt.posteriors.priors import Prior
+
+EXAMPLES = {
+    "regression": lambda: zoo.linear_regression(5),
+    "tanh": lambda: zoo.tanh_network(2),
+    "reduced-rank": lambda: zoo.reduced_rank(3, 2, 3, rank=1),
+}
+EXAMPLE_ROWS = 1000
+BUILT_IN = ", ".join(["digits", *EXAMPLES])
 
 
-def load_problem(name: str) -> dict[str, Any]:
-    """The arguments of `estimate_llc` for `digits` or for `module:attribute`."""
+def load_problem(name: str, bayesian: bool) -> dict[str, Any]:
+    """Keyword arguments, from a built-in name or from `module:attribute`.
+
+    They hold `params` or `prior`. `bayesian` says which an example of the zoo should give.
+    """
+    if name in EXAMPLES:
+        model = EXAMPLES[name]()
+        start = {"prior": model.prior} if bayesian else {"params": model.truth}
+        data = model.data(jax.random.key(0), EXAMPLE_ROWS)
+        return {"loss_fn": model.loss_fn, "data": data} | start
     if name == "digits":
         if not all(map(importlib.util.find_spec, ("flax", "sklearn"))):
             raise ValueError(
@@ -30,7 +39,7 @@ def load_problem(name: str) -> dict[str, Any]:
         name = "jslt.workflows.digits:problem"
     module_name, _, attribute = name.rpartition(":")
     if not module_name or not attribute:
-        raise ValueError(f"The problem must be digits or module:function, not {name!r}.")
+        raise ValueError(f"The problem must be {BUILT_IN} or module:function, not {name!r}.")
 
     module = _import(module_name)
     if not hasattr(module, attribute):
@@ -39,16 +48,18 @@ def load_problem(name: str) -> dict[str, Any]:
     problem = problem() if callable(problem) else problem
 
     if isinstance(problem, tuple | list) and len(problem) in (2, 3):
-        problem = dict(zip(PARTS, problem, strict=False))
+        second = "prior" if isinstance(problem[1], Prior) else "params"
+        problem = dict(zip(("loss_fn", second, "data"), problem, strict=False))
     if not (
-        isinstance(problem, Mapping) and callable(problem.get("loss_fn")) and "params" in problem
+        isinstance(problem, Mapping)
+        and callable(problem.get("loss_fn"))
+        and {"params", "prior"} & set(problem)
     ):
-        raise ValueError(f"{name} must return (loss_fn, params, data), or a dict with those keys.")
-    if unknown := set(problem) - {*PARTS, *SETTINGS}:
         raise ValueError(
-            f"{name} has unknown keys {sorted(unknown)}. Settings: {', '.join(SETTINGS)}."
+            f"{name} must return (loss_fn, params, data), (loss_fn, prior, data), or a dict with "
+            "those keys."
         )
-    return dict(problem)
+    return {"data": None} | dict(problem)
 
 
 def _import(name: str) -> Any:

@@ -1,0 +1,56 @@
+"""At what n does the posterior leave a simple basin for a more accurate one?
+
+The loss has a singular minimum (λ = 1/2) a little above a regular one (λ = 1). Quadrature checks
+each basin's free energy, and their sum checks the global curve.
+"""
+
+import jax
+import numpy as np
+from scipy import optimize, special, stats
+
+import jslt
+from jslt.workflows import experiments
+
+GAP = 0.002
+BASINS = {"singular": np.array([1.0, 0.0]), "accurate": np.array([-1.0, 0.0])}
+
+
+def loss(w):
+    x, y = w
+    accurate, singular = (x + 1) ** 2 + y**2, (x - 1) ** 4 + y**4
+    return accurate * (singular + GAP / 4)
+
+
+def by_quadrature(size):
+    """The free energies of the two half-planes, by the midpoint rule."""
+    step = 0.004
+    x, y = np.arange(step / 2, 4, step)[:, None], np.arange(-3 + step / 2, 3, step)
+    log_mass = stats.norm.logpdf(x) + stats.norm.logpdf(y) + 2 * np.log(step)
+    return np.array([-special.logsumexp(log_mass - size * loss((side * x, y))) for side in (1, -1)])
+
+
+def main():
+    args = experiments.parser(__doc__).parse_args()
+    key, prior = jax.random.key(args.seed), jslt.normal_prior(np.zeros(2))
+    sizes = np.geomspace(30, 10_000, 8 if args.quick else 24).round()
+    basins = jslt.local_free_energies(loss, prior, None, BASINS, key=key, sizes=sizes)
+    whole = jslt.free_energy_curve(loss, prior, None, key=key, sizes=sizes)
+    print(basins)
+
+    exact = np.array([by_quadrature(size) for size in sizes]).T
+    crossing = optimize.brentq(
+        lambda n: np.subtract(*by_quadrature(n)), sizes[0], sizes[-1], xtol=0.1
+    )
+    print(f"By quadrature, the preference changes at n = {crossing:,.0f}.")
+    curves = basins.curves | {"both": whole}
+    for (name, curve), truth in zip(curves.items(), [*exact, -np.logaddexp(*-exact)], strict=True):
+        print(f"  {name}: at most {np.abs(curve.value - truth).max():.2f} nats from quadrature")
+
+    figure = jslt.plot(basins)
+    figure.axes[0].plot(sizes, exact[1] - exact[0], "k--", label="accurate, by quadrature")
+    figure.axes[0].legend()
+    figure.savefig(args.out)
+
+
+if __name__ == "__main__":
+    main()

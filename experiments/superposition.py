@@ -1,0 +1,61 @@
+"""What are the LLCs of the k-gons of superposition, and when does the 6-gon replace the 5-gon?
+
+The toy model of Chen et al. (2023), with its population loss.
+"""
+
+import jax
+import numpy as np
+
+import jslt
+from jslt.estimators.results import Series
+from jslt.workflows import experiments
+from jslt.workflows.curve_plots import band
+from jslt.workflows.plots import new_figure
+
+GONS = {name: jslt.zoo.superposition(name) for name in ("5", "5+", "6")}
+LIVE = 0.6  # the length beyond which a column is a vertex
+
+
+def vertices(params):
+    return ((params["W"] ** 2).sum(axis=0) > LIVE**2).sum()
+
+
+def main():
+    args = experiments.parser(__doc__).parse_args()
+    key, six = jax.random.key(args.seed), GONS["6"]
+    figure = new_figure(11, 4.2)
+    left, right = figure.subplots(1, 2)
+
+    nbetas = np.array([1e5] if args.quick else [1e4, 1e5, 1e6])
+    for name, model in GONS.items():
+        estimates = [
+            jslt.estimate_llc(model.loss_fn, model.truth, key=key, nbeta=nbeta, localization=10)
+            for nbeta in nbetas
+        ]
+        for estimate in estimates:
+            exact = float(model.learning_coefficient)
+            print(f"{name:>2}-gon  nβ = {estimate.nbeta:.0e}  λ = {exact}  {estimate.headline}")
+        band(left, nbetas, Series.of(e.measurement for e in estimates), f"{name}-gon")
+        left.axhline(float(model.learning_coefficient), color="0.5", linestyle=":")
+    left.set(xscale="log", xlabel="nβ", ylabel="LLC", title="Against λ = 7, 8.5 and 8.5")
+    left.legend()
+
+    basins = jslt.local_free_energies(
+        six.loss_fn,
+        six.prior,
+        None,
+        {"5 vertices": lambda w: vertices(w) == 5, "6 vertices": lambda w: vertices(w) == 6},
+        key=key,
+        sizes=np.geomspace(100, 1500, 6 if args.quick else 16).round(),
+        precision=0.5 if args.quick else 0.15,
+    )
+    print(basins)
+    five, six = basins.curves.values()
+    band(right, basins.sizes, Series(six.value - five.value, np.hypot(six.stderr, five.stderr)))
+    right.axhline(0, color="0.5")
+    right.set(xlabel="n", ylabel="Fₙ(6) − Fₙ(5)", title="Below zero, the 6-gon is preferred")
+    figure.savefig(args.out)
+
+
+if __name__ == "__main__":
+    main()

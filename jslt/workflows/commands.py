@@ -1,0 +1,51 @@
+"""What each command of the command line computes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from jslt.estimators.results import Result
+from jslt.evidence.free_energy import free_energy_curve
+from jslt.evidence.local_wbic import estimate_local_wbic, local_wbic_curve
+from jslt.evidence.temperatures import temperature_curve
+from jslt.evidence.wbic import estimate_wbic, wbic_curve
+from jslt.llc.estimate import estimate_llc
+from jslt.workflows.problems import load_problem
+
+FUNCTIONS = (estimate_llc, free_energy_curve, temperature_curve)
+SETTINGS = {name for function in FUNCTIONS for name in inspect.signature(function).parameters}
+
+
+def run(command: str, name: str, flags: dict[str, Any]) -> Result:
+    """Flags override the problem's settings. Its settings for other commands are left aside."""
+    local = flags.pop("local", False)
+    problem = load_problem(name, bayesian=command in ("wbic", "free-energy") and not local)
+    if unknown := set(problem) - SETTINGS:
+        listed = ", ".join(sorted(SETTINGS - {"key"}))
+        raise ValueError(f"{name} has unknown keys {sorted(unknown)}. It may have: {listed}.")
+
+    function = _choose(command, set(flags), local or "prior" not in problem)
+    taken = _arguments(function)
+    if missing := taken & {"params", "prior"} - set(problem):
+        raise ValueError(
+            f"jslt {command} needs the problem's {missing.pop()}, and {name} has none."
+        )
+    if idle := set(flags) - taken:
+        flag = "--" + min(idle).replace("_", "-")
+        raise ValueError(f"{flag} does not apply here: this problem goes to {function.__name__}.")
+    return function(**{key: value for key, value in (problem | flags).items() if key in taken})
+
+
+def _choose(command: str, flags: set[str], local: bool) -> Callable[..., Result]:
+    if command == "free-energy":
+        return temperature_curve if "betas" in flags else free_energy_curve
+    if command == "wbic" and "sizes" in flags:
+        return local_wbic_curve if local else wbic_curve
+    if command == "wbic":
+        return estimate_local_wbic if local else estimate_wbic
+    return estimate_llc
+
+
+def _arguments(function: Callable[..., Result]) -> set[str]:
+    names = set(inspect.signature(function).parameters)
+    return names | _arguments(estimate_llc) - {"nbeta"} if "settings" in names else names
