@@ -22,11 +22,12 @@ def loss(w):
 
 
 def by_quadrature(size):
-    """The free energies of the two half-planes, by the midpoint rule."""
-    step = 0.004
-    x, y = np.arange(step / 2, 4, step)[:, None], np.arange(-3 + step / 2, 3, step)
-    log_mass = stats.norm.logpdf(x) + stats.norm.logpdf(y) + 2 * np.log(step)
-    return np.array([-special.logsumexp(log_mass - size * loss((side * x, y))) for side in (1, -1)])
+    """The free energies of the two half-planes, on a grid that is finest at their centres."""
+    t = (np.arange(600) + 0.5) / 300 - 1
+    x, y = 1 + np.where(t < 0, 1, 4) * t**3, 4 * t**3
+    log_mass = np.add.outer(*(stats.norm.logpdf(a) + np.log(np.gradient(a)) for a in (x, y)))
+    sides = (loss((side * x[:, None], y)) for side in (1, -1))
+    return np.array([-special.logsumexp(log_mass - size * side) for side in sides])
 
 
 def main():

@@ -3,6 +3,8 @@
 The toy model of Chen et al. (2023), with its population loss.
 """
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -16,8 +18,11 @@ GONS = {name: jslt.zoo.superposition(name) for name in ("5", "5+", "6")}
 LIVE = 0.6  # the length beyond which a column is a vertex
 
 
-def vertices(params):
-    return ((params["W"] ** 2).sum(axis=0) > LIVE**2).sum()
+def is_gon(name, params):
+    """Five vertices make a 5+ where the sixth feature's bias is positive."""
+    squares = (params["W"] ** 2).sum(axis=0)
+    vertices, plus = (squares > LIVE**2).sum(), params["b"][squares.argmin()] > 0
+    return vertices == 6 if name == "6" else (vertices == 5) & (plus == (name == "5+"))
 
 
 def main():
@@ -44,16 +49,19 @@ def main():
         six.loss_fn,
         six.prior,
         None,
-        {"5 vertices": lambda w: vertices(w) == 5, "6 vertices": lambda w: vertices(w) == 6},
+        {f"{name}-gon": partial(is_gon, name) for name in GONS},
         key=key,
-        sizes=np.geomspace(100, 1500, 6 if args.quick else 16).round(),
+        sizes=np.geomspace(10, 1000, 8 if args.quick else 16).round(),
         precision=0.5 if args.quick else 0.15,
     )
     print(basins)
-    five, six = basins.curves.values()
-    band(right, basins.sizes, Series(six.value - five.value, np.hypot(six.stderr, five.stderr)))
-    right.axhline(0, color="0.5")
-    right.set(xlabel="n", ylabel="Fₙ(6) − Fₙ(5)", title="Below zero, the 6-gon is preferred")
+    five = basins.curves["5-gon"]
+    for name, curve in basins.curves.items():
+        band(right, basins.sizes, Series(curve.value - five.value, curve.stderr), name)
+    right.set(
+        xscale="log", xlabel="n", ylabel="Fₙ less the 5-gon's", title="The lowest is preferred"
+    )
+    right.legend()
     figure.savefig(args.out)
 
 

@@ -132,8 +132,8 @@ class Annealer:
             for stage in Pilot(swarm).route(self.stations):
                 positions, weights = swarm.pooled()
                 route.append(stage)
-                met.extend(rng.choice(positions, SCOUTS, p=weights))
-        return route, rng.choice(met, SCOUTS, replace=False)
+                met.append(rng.choice(positions, SCOUTS, p=weights))
+        return route, rng.choice(np.vstack(met), SCOUTS, replace=False)
 
     def _explore(self) -> None:
         """Make a first pass. Basins that it neglected become regions with particles of their own."""

@@ -64,7 +64,8 @@ def _restrict(model: Model, inside: Partial, ball: tuple[np.ndarray, np.ndarray]
 
 def _flat(model: Model, name: str, center: Any) -> np.ndarray:
     try:
-        leaves = jax.tree.structure(model.template).flatten_up_to(center)
+        structure: Any = jax.tree.structure(model.template)
+        leaves = structure.flatten_up_to(center)
         fits = list(map(np.shape, leaves)) == list(map(np.shape, jax.tree.leaves(model.template)))
     except ValueError:
         fits = False

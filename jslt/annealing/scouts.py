@@ -20,6 +20,7 @@ DRAWS = 2048  # from the prior, among which scouts are chosen
 NEIGHBOURS = 6
 DESCENT = 60  # gradients
 WEIGHED = 6  # of the lowest distinct ends
+LEAST_DUE = 20  # effective particles, below which a basin may be empty by chance
 COVERED = 0.99  # of a Gaussian, by the ellipsoid that stands for its basin
 
 
@@ -132,4 +133,5 @@ def missed_share(
 ) -> float:
     """The basin's share of the evidence, if the particles in it hold far less than that."""
     due = basin.share(free_energy)
-    return due / (1 + due) if weights @ basin.holds(positions) < due / 3 else 0.0
+    missed = weights @ basin.holds(positions) < due / 3 and due > LEAST_DUE * weights @ weights
+    return due / (1 + due) if missed else 0.0

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jslt.annealing import gaussians
@@ -75,9 +76,9 @@ class Stage:
         bridge = Bridge(
             dataclasses.replace(model.posterior, baseline=jax.device_put(baseline)),
             flow,
-            np.int32(old_rows),
-            np.int32(rows),
-            betas,
+            old_rows,
+            rows,
+            jnp.asarray(betas),
             model.batch_size,
         )
         sums = [baseline[:old_rows].sum(dtype=float), baseline[old_rows:rows].sum(dtype=float)]

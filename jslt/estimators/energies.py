@@ -60,7 +60,7 @@ def measure(
     halves = np.stack([half.mean(axis=1) for half in np.array_split(series, 2, axis=1)], axis=1)
     drift = jackknife(lambda m: mean(m[1]) - mean(m[0]), halves, shares)
     bias = math.hypot(
-        math.sqrt(max(drift.value**2 - (2 * drift.stderr) ** 2, 0)),
+        math.sqrt(max(drift.value**2 - (3 * drift.stderr) ** 2, 0)),
         replicates.disagreement(means[:, 0], log_evidence),
     )
     return Energies(

@@ -22,9 +22,9 @@ def jackknife(
         return float(statistic(np.tensordot(shares / shares.sum(), means, 1)))
 
     with np.errstate(all="ignore"):
-        error = np.std([pooled(s) for s in shares * (1 - np.eye(len(shares)))])
+        error = float(np.std([pooled(s) for s in shares * (1 - np.eye(len(shares)))]))
         error = error * math.sqrt(len(shares) - 1) if np.isfinite(error) else math.inf
-        return Measurement(pooled(shares), float(error))
+        return Measurement(pooled(shares), error)
 
 
 def spread(log_evidence: np.ndarray) -> float:

@@ -45,7 +45,8 @@ def local_wbic_curve(
     All sizes share one localization: by default, the one chosen for the largest.
     """
     asked = checked_sizes(sizes, _rows(data, settings), 2).tolist()
-    slots, found = np.arange(max(asked)), {}
+    slots = np.arange(max(asked))
+    found: dict[int, WBICEstimate] = {}
     weighted = Partial(_weighted, trees.as_pytree(loss_fn))
     for size in sorted(set(asked), reverse=True):
         # The first rows are repeated to one length, and weighted so that their mean is kept.

@@ -21,11 +21,11 @@ class Particles(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """The first `count` entries are used. Entry 0 is where the particles are, and has length 0."""
+    """The first `used` entries are used. Entry 0 is where the particles are, and has length 0."""
 
-    times: jax.Array
-    lengths: jax.Array  # of the trajectories, in leapfrog steps
-    count: int | jax.Array
+    times: Any
+    lengths: Any  # of the trajectories, in leapfrog steps
+    used: int | jax.Array
     step_size: Scalar
     resample_below: Scalar  # the effective share of the particles
     sweep: Sweep | None  # follows each trajectory
@@ -34,9 +34,9 @@ class Moves(NamedTuple):
 class Record(NamedTuple):
     """Every array is (particles, moves)."""
 
-    energy: jax.Array  # Σ βᵢ ℓᵢ, less the baseline
-    virial: jax.Array  # −z·∇ log density, whose mean is the dimension if there are no walls
-    acceptance: jax.Array
+    energy: Any  # Σ βᵢ ℓᵢ, less the baseline
+    virial: Any  # −z·∇ log density, whose mean is the dimension if there are no walls
+    acceptance: Any
 
 
 def smc_step(
@@ -102,8 +102,8 @@ def _anneal(
     z = flow.locate(particle.position, moves.times[0]).astype(float)
     blank = Record(*jnp.zeros((len(Record._fields), len(moves.times))))
     start = z, jnp.zeros(()), particle.log_weight.astype(float), blank
-    z, _, log_weight, record = jax.lax.fori_loop(0, moves.count, move, start)
-    position = flow.place(z.astype(dtype), moves.times[moves.count - 1])
+    z, _, log_weight, record = jax.lax.fori_loop(0, moves.used, move, start)
+    position = flow.place(z.astype(dtype), moves.times[moves.used - 1])
     return Particles(position, _or_zero_weight(log_weight).astype(dtype)), record
 
 

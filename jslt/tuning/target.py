@@ -116,7 +116,7 @@ def every_loss(posterior: Posterior, position: Weights, batch_size: int) -> jax.
     return jax.lax.map(batch_losses, indices).ravel()[: batches.row_count(posterior.data)]
 
 
-def activations_per_row(posterior: Posterior, center: Weights) -> int:
+def activations_per_row(posterior: Posterior, center: PyTree) -> int:
     one, two = (trees.size(_backward_pass.eval_shape(posterior, center, rows)) for rows in (2, 3))
     return max(two - one, 1)
 

@@ -12,7 +12,8 @@ import numpy as np
 MOST_BYTES = 2**27
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,'’\s]*(e[-+]?\d+)?", re.IGNORECASE)
-COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")  # but not a spreadsheet's error, such as #DIV/0!
+COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]?$)")  # but not an error, such as #DIV/0!
+SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 Row = tuple[int, list[str]]  # the line, and its cells
 
 
@@ -87,15 +88,25 @@ def _first_with_number(rows: list[Row]) -> int:
 
 
 def _table(rows: list[Row], path: str | Path) -> tuple[list[str], list[Row]]:
-    """The headings and the rows below them. Any title above is dropped."""
+    """The headings and the rows below them. Titles above and totals below are dropped."""
     if (first := _first_with_number(rows)) == len(rows):
-        raise ValueError(f"{path} has no numbers.")
+        raise ValueError(f"{path} has no cell that is a plain number.")
     widths = collections.Counter(len(row) for _, row in rows[first:])
-    while first and all(cell.casefold() in MISSING for cell in rows[first - 1][1]):
+    while first and all(_is_a_value(cell, first > 1) for cell in rows[first - 1][1]):
         first -= 1
+    while len(rows) > first and SUMMARY.fullmatch(rows[-1][1][0]):
+        rows = rows[:-1]
     if first and len(rows[first - 1][1]) >= widths.most_common(1)[0][0]:
         return rows[first - 1][1], rows[first:]
     return [str(i + 1) for i in range(max(widths))], rows[first:]
+
+
+def _is_a_value(cell: str, has_text_above: bool) -> bool:
+    """A spoiled first value must not pass for a heading."""
+    spoiled = re.fullmatch(r"[-+]?inf(inity)?|#.*[!?]", cell, re.IGNORECASE)
+    return bool(
+        cell.casefold() in MISSING or spoiled or (has_text_above and re.search(r"\b\d", cell))
+    )
 
 
 def _choose(header: list[str], rows: list[Row], column: str | None) -> int:

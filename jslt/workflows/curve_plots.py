@@ -1,7 +1,7 @@
 """Pictures of free energies, WBIC and comparisons."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -39,13 +39,11 @@ def plot(result: Result) -> "Figure":
     return figure
 
 
-def band(
-    axes: "Axes", x: np.ndarray, series: Series, label: str | None = None, **style: Any
-) -> None:
+def band(axes: "Axes", x: np.ndarray, series: Series, label: str | None = None) -> None:
     """A curve with two standard errors. One that was not measured is left out."""
     x, (value, stderr) = np.sort(x), series.at(np.argsort(x))
     if np.isfinite(value).any():
-        (line,) = axes.plot(x, value, label=label, **{"marker": "."} | style)
+        (line,) = axes.plot(x, value, label=label, marker=".")
         margin = 2 * np.where(np.isfinite(stderr), stderr, np.nan)
         axes.fill_between(x, value - margin, value + margin, color=line.get_color(), alpha=0.2)
 

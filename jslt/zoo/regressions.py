@@ -35,7 +35,8 @@ def deep_linear(widths: Sequence[int], rank: int, **scales: float) -> KnownModel
             f"not widths {widths} and rank {rank}."
         )
     truth = [jnp.eye(a, b) * (np.arange(b) < rank) for a, b in itertools.pairwise(widths)]
-    return regression(_product, truth, (widths[0],), *linear_threshold(widths, rank), **scales)
+    threshold, multiplicity = linear_threshold(widths, rank)
+    return regression(_product, truth, (widths[0],), threshold, multiplicity, **scales)
 
 
 def reduced_rank(inputs: int, hidden: int, outputs: int, rank: int, **scales: float) -> KnownModel:
