@@ -136,7 +136,7 @@ class Annealer:
         return route, rng.choice(np.vstack(met), SCOUTS, replace=False)
 
     def _explore(self) -> None:
-        """Make a first pass. Basins that it neglected become regions with particles of their own."""
+        """Make a first pass. Basins that it neglected get particles of their own."""
         route, met = self._find_route(self.model)
         self.routes = [(self.model, route)]
         with self._swarm(self.model, REPLICATES, self.particles) as swarm:

@@ -157,3 +157,12 @@ def test_shifting_the_parameters(shift):
 def test_rotating_a_quadratic(seed):
     rotation = ortho_group.rvs(4, random_state=seed)
     assert_right(llc(params=PROBLEM.fit @ rotation, data=(X @ rotation, Y)), ANSWER)
+
+
+def test_a_loss_that_factorises_matrices_does_not_deadlock_the_threads():
+    def potential(w):
+        root = jnp.linalg.cholesky(jnp.eye(24) * (1 + w**2))
+        return jnp.log(jnp.diag(root)).sum() / 24
+
+    estimate = jslt.estimate_llc(potential, 0.0, key=KEY, nbeta=1e3, localization=1, precision=0.05)
+    assert estimate.value == pytest.approx(0.5, abs=0.01 + 4 * estimate.stderr)

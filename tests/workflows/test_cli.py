@@ -2,12 +2,14 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from jslt.workflows.cli import main
 
 MODULE = """
 import numpy as np
+import jslt
 
 def bowl():
     print("loading")
@@ -15,6 +17,10 @@ def bowl():
 
 def mean():
     return lambda w, y: (w - y) ** 2 / 2, np.zeros(()), np.linspace(-1, 1, 2000)
+
+def bayesian():
+    loss_fn, params, data = mean()
+    return dict(loss_fn=loss_fn, params=params, data=data, prior=jslt.normal_prior(0.0), chains=8)
 
 def nothing():
     pass
@@ -56,6 +62,35 @@ def test_a_file_path_names_a_problem_and_an_old_plot_is_kept(folder, capsys):
     assert (folder / result["plot"]).stat().st_size > 10_000
 
 
+def test_wbic_and_free_energy_of_a_users_model(folder, capsys):
+    def run(*arguments):
+        assert main([arguments[0], "my_module:bayesian", "--json", *arguments[1:]]) == 0
+        result = json.loads(capsys.readouterr().out)
+        assert (folder / result["plot"]).stat().st_size > 10_000
+        return result
+
+    y, beta = np.linspace(-1, 1, 2000), 1 / np.log(2000)
+    wbic = run("wbic")
+    assert wbic["value"] == pytest.approx(y @ y / 2 + 1000 / (1 + 2000 * beta), abs=0.02)
+    assert run("wbic", "--sizes", "2000")["estimates"][0]["value"] == wbic["value"]
+    free_energy = (y @ y + np.log(2001)) / 2
+    assert run("free-energy", "--sizes", "2e3")["value"] == pytest.approx([free_energy], abs=0.01)
+    assert run("free-energy", "--betas", "1")["value"] == pytest.approx([free_energy], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["free-energy", "my_module:mean"], "needs the problem's prior"),
+        (["wbic", "my_module:bayesian", "--chains", "4"], "--chains does not apply"),
+        (["free-energy", "regression", "--sizes", "1001"], "only 1,000"),
+    ],
+)
+def test_mistakes_with_bayesian_models_get_a_message(arguments, message, capsys):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_an_unreliable_estimate_has_its_own_exit_status(capsys):
     assert main(["llc", "my_module:bowl", "--max-steps", "200", "--no-plot"]) == 3
     assert "out of steps" in capsys.readouterr().out
@@ -64,7 +99,7 @@ def test_an_unreliable_estimate_has_its_own_exit_status(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["mnist"], "digits or module:function"),
+        (["mnist"], "reduced-rank or module:function"),
         (["absent:problem"], "no module 'absent'"),
         (["absent.py:problem"], "no file absent.py"),
         (["my_module:absent"], "nothing called 'absent'"),

@@ -1,0 +1,71 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jslt
+from tests.known import KEY
+from tests.known_evidence import Conjugate
+
+LOSS, PRIOR, (X, Y) = Conjugate.of().problem
+
+
+def draw(key):
+    return jax.random.normal(key, (3,))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sizes": [301]}, "only 300"),
+        ({"sizes": [0]}, "positive"),
+        ({"sizes": [2.5]}, "whole number"),
+        ({"sizes": []}, "one or more"),
+        ({"beta": -1}, "beta must be"),
+        ({"particles": 4}, "at least 16"),
+        ({"key": 0}, "random key"),
+        ({"data": (X, Y[:-1])}, "different lengths"),
+        ({"data": (X, np.where(np.arange(300) == 7, np.nan, Y))}, "NaN in row 7"),
+        ({"held_out": (X[:, :2], Y)}, "built like data"),
+        ({"held_out": (X, Y * np.inf)}, r"held_out\[1\] has"),
+        ({"prior": np.zeros(3)}, "must be a jslt.Prior"),
+        ({"prior": jslt.Prior(PRIOR.log_prob)}, "needs `sample"),
+        ({"prior": jslt.Prior(lambda w: -(w**2), draw)}, "Sum it"),
+        ({"prior": jslt.Prior(lambda w: jnp.log(w[0]), draw)}, "own samples"),
+        ({"prior": jslt.Prior(PRIOR.log_prob, lambda key: jnp.ones(3))}, "same value"),
+        ({"prior": jslt.Prior(PRIOR.log_prob, lambda key: jnp.ones(3, int))}, "must be real"),
+        ({"prior": jslt.normal_prior(np.zeros(513))}, "estimate_local_wbic"),
+        ({"loss_fn": lambda w, b: jnp.log(w[0]) + b[1]}, "NaN in row 0 at a draw"),
+        ({"loss_fn": lambda w, b: LOSS(w, (b[0], b[1] - b[1].mean()))}, "rest of its batch"),
+        ({"loss_fn": lambda w, b: jnp.inf + b[1]}, "zero at all"),
+        ({"prior": jslt.Prior(PRIOR.log_prob, lambda key: 1.3 * draw(key))}, "different distrib"),
+    ],
+)
+def test_faults_are_named(changes, message):
+    arguments = {"loss_fn": LOSS, "prior": PRIOR, "data": (X, Y), "key": KEY} | changes
+    with pytest.raises((ValueError, TypeError), match=message):
+        jslt.free_energy_curve(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jslt.estimate_wbic(LOSS, PRIOR, (X[:1], Y[:1]), key=KEY), "at least 2 rows"),
+        (lambda: jslt.estimate_wbic(LOSS, PRIOR, None, key=KEY), "wbic_curve"),
+        (lambda: jslt.free_energy_curve(jnp.sum, PRIOR, None, key=KEY), "sizes is required"),
+        (lambda: jslt.estimate_local_wbic(LOSS, X[0], (X, Y), key=KEY, nbeta=1), "no nbeta"),
+        (lambda: jslt.compare([(LOSS, PRIOR)], (X, Y), key=KEY), "must be a dict"),
+        (lambda: jslt.compare({"a": LOSS}, (X, Y), key=KEY), "a pair"),
+        (lambda: jslt.singular_bic([-1.0, np.nan], 9, max), "finite"),
+        (lambda: jslt.local_free_energies(LOSS, PRIOR, (X, Y), {"a": Y}, key=KEY), "shaped like"),
+        (
+            lambda: jslt.local_free_energies(
+                LOSS, PRIOR, (X, Y), {"a": lambda w: w[0] > 9}, key=KEY
+            ),
+            "a: The basin holds too little",
+        ),
+    ],
+)
+def test_faults_of_the_other_calls_are_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()

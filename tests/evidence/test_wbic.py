@@ -1,0 +1,98 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jslt
+from jslt.samplers.conditional import Sweep
+from tests.evidence.test_free_energy import PLANE, crossing
+from tests.known import KEY
+from tests.known_evidence import (
+    Conjugate,
+    assert_right,
+    assert_within_errors,
+    normal_loss,
+    on_a_grid,
+)
+
+
+def test_conjugate_regression_at_one_size_and_over_sizes():
+    model = Conjugate.of()
+    estimate = jslt.estimate_wbic(*model.problem, key=KEY)
+    assert_right(estimate, model.wbic())
+    assert isinstance(estimate, jslt.Estimate)
+    slope = (model.total_loss(0.999 * estimate.beta) - model.wbic()) / 0.001 * estimate.beta
+    assert_within_errors(estimate.from_variance, slope)
+    assert estimate.from_two_temperatures.value == pytest.approx(slope, rel=0.1)
+
+    curve = jslt.wbic_curve(*model.problem, key=KEY, sizes=[300, 40])
+    for found, n in zip(curve.estimates, [300, 40], strict=True):
+        assert_right(found, model.first(n).wbic())
+
+
+def test_a_singular_potential_matches_quadrature():
+    (estimate,) = jslt.wbic_curve(crossing, PLANE, None, key=KEY, sizes=[5000]).estimates
+    nbeta = 5000 * estimate.beta
+    _, mean, variance = on_a_grid(lambda w: nbeta * crossing(w))
+    assert_right(estimate, mean / estimate.beta)
+    assert_within_errors(estimate.from_variance, variance)
+    colder = on_a_grid(lambda w: 1.5 * nbeta * crossing(w))[1] / 1.5
+    assert_within_errors(estimate.from_two_temperatures, (mean - colder) / (1 - 1 / 1.5))
+
+
+def test_the_local_form_equals_the_global_one_under_the_same_prior_and_compiles_once(caplog):
+    model, zero = Conjugate.of(n=500, d=4), np.zeros(4)
+    estimate = jslt.estimate_local_wbic(normal_loss, zero, tuple(model), key=KEY, localization=1)
+    assert estimate.reliable
+    assert_within_errors(estimate, model.wbic())
+
+    def curve(sizes):
+        return jslt.local_wbic_curve(
+            normal_loss, zero, tuple(model), key=KEY, sizes=sizes, localization=1
+        )
+
+    curve([500])
+    with jax.log_compiles():
+        found = curve([70, 500, 333])
+    assert "Compiling" not in caplog.text
+    assert found.reliable
+    assert_within_errors(found, [model.first(n).wbic() for n in (70, 500, 333)])
+
+
+def test_a_sweep_keeps_a_stiff_bilinear_density_and_forgets_its_energy():
+    """a·b is pinned at 0 to within 0.001. Given b, a is normal, so exact draws are easy."""
+    rng, count, stiffness = np.random.default_rng(0), 4000, 1e6
+    b = rng.normal(size=(40 * count, 3))
+    weights = (1 + stiffness * (b**2).sum(axis=1)) ** -0.5
+    b = rng.choice(b, count, p=weights / weights.sum())
+    precision = np.eye(3) + stiffness * b[:, :, None] * b[:, None]
+    a = np.linalg.solve(np.linalg.cholesky(precision).mT, rng.normal(size=(count, 3, 1)))[..., 0]
+    start = jnp.asarray(np.hstack([a, b]))
+
+    def energy(w):
+        return stiffness * (w[..., :3] * w[..., 3:]).sum(axis=-1) ** 2 / 2
+
+    def move(key, w):
+        sweep = Sweep((0, 3, 6), readings=2)
+        return sweep(key, lambda w: -energy(w) - w @ w / 2, w, jnp.zeros(6), jnp.ones(6))[0]
+
+    end = jax.jit(jax.vmap(move))(jax.random.split(KEY, count), start)
+    for feature in (energy, lambda w: (w[:, :3] ** 2).sum(1), lambda w: (w[:, 3:] ** 2).sum(1)):
+        change = np.asarray(feature(end) - feature(start))
+        assert abs(change.mean()) < 4 * change.std() / math.sqrt(count)
+    assert np.corrcoef(energy(start), energy(end))[0, 1] < 0.2
+
+
+def test_reduced_rank_regression_under_a_wide_prior_reads_its_learning_coefficient():
+    model = jslt.zoo.reduced_rank(2, 1, 2, rank=1, prior_scale=10.0)
+
+    def divergence(layers):
+        return ((layers[0] * layers[1] - np.diag([0.3, 0.0])) ** 2).sum() * 450
+
+    curve = jslt.wbic_curve(
+        divergence, model.prior, None, key=KEY, sizes=[500], particles=32, precision=0.3
+    )
+    assert curve.reliable
+    assert_within_errors(curve, float(model.learning_coefficient) * math.log(500))
