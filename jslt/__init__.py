@@ -1,6 +1,7 @@
 """Singular learning theory on JAX."""
 
 from jslt import zoo
+from jslt.algebra.rlct import rlct
 from jslt.chains.run import Chains, run_chains
 from jslt.estimators.criteria import singular_bic
 from jslt.estimators.results import Estimate
@@ -57,6 +58,7 @@ __all__ = [
     "normal_prior",
     "plot",
     "plot_diagnostics",
+    "rlct",
     "run_chains",
     "singular_bic",
     "temperature_curve",

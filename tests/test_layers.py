@@ -6,7 +6,17 @@ from pathlib import Path
 import jslt
 
 LAYERS = [
-    *["data", "posteriors", "zoo", "samplers", "chains", "estimators", "tuning", "annealing"],
+    *[
+        "algebra",
+        "data",
+        "posteriors",
+        "zoo",
+        "samplers",
+        "chains",
+        "estimators",
+        "tuning",
+        "annealing",
+    ],
     *["llc", "evidence", "workflows"],
 ]
 
@@ -23,5 +33,6 @@ def test_imports_point_downwards():
 
 
 def test_import_leaves_optional_packages_alone():
-    code = "import sys, jslt; print({'flax', 'matplotlib', 'sklearn', 'xarray'} & set(sys.modules))"
+    late = {"flax", "matplotlib", "sklearn", "sympy", "xarray"}
+    code = f"import sys, jslt; print({late} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jslt.algebra.rlct import rlct
 from jslt.estimators.verdict import INTERRUPTED
 from jslt.workflows import commands
 from jslt.workflows.curve_plots import plot
@@ -25,7 +26,7 @@ OWN = ("command", "problem", "seed", "plot", "no_plot", "json", "traceback", "st
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        return _measure(args)
+        return _rlct(args) if args.command == "rlct" else _measure(args)
     except (ValueError, TypeError, MemoryError, OSError) as error:
         if args.traceback:
             raise
@@ -52,6 +53,20 @@ def _measure(args: argparse.Namespace) -> int:
     if INTERRUPTED in result.problems:
         return STOPPED
     return 0 if result.reliable else UNRELIABLE
+
+
+def _rlct(args: argparse.Namespace) -> int:
+    found = rlct(args.polynomial, args.at, prior_exponents=args.prior_exponents)
+    fields = vars(found) | {"value": str(found.value), "exact": found.exact}
+    print(json.dumps(fields, indent=2) if args.json else found)
+    return 0 if found.exact else UNRELIABLE
+
+
+def _assignments(text: str) -> dict[str, str]:
+    pairs = [[side.strip() for side in part.split("=")] for part in text.split(",")]
+    if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise argparse.ArgumentTypeError(f"give each variable once, as in x=0,y=1/2, not {text!r}")
+    return dict(pairs)
 
 
 def _free_name(stem: str) -> Path:
@@ -82,6 +97,23 @@ def _parser() -> argparse.ArgumentParser:
     add("--betas", type=float, nargs="+", metavar="β", help="a curve over β, on all rows")
     add("--precision", type=float, help="standard error to stop at (default: 0.05 nats)")
     _particle_options(add)
+
+    add = parsers.add_parser(
+        "rlct",
+        help="find the exact threshold of a polynomial",
+        description="Find the real log canonical threshold of a non-negative polynomial.",
+        epilog=f"Exit status: 0 if exact, {UNRELIABLE} for a bound, {BAD_INPUT} for bad input.",
+    ).add_argument
+    add("polynomial", help='such as "x**2*y**4"')
+    add(
+        "--at",
+        type=_assignments,
+        action="append",
+        metavar="x=0,y=1",
+        help="repeat for several (default: all roots of one variable, else the origin)",
+    )
+    add("--prior-exponents", type=_assignments, metavar="x=1", help="h of a prior |x|^h")
+    _output_options(add)
     return parser
 
 
@@ -98,10 +130,14 @@ def _command(parsers: Any, name: str, what: str, second: str, stem: str) -> Any:
     add("--seed", type=int, default=0, help="default: 0")
     add("--plot", type=Path, metavar="FILE", help=f"default: {stem}.png, or the next free name")
     add("--no-plot", action="store_true")
-    add("--json", action="store_true", help="print one JSON object")
     add("--progress", action=argparse.BooleanOptionalAction, help="default: only in a terminal")
-    add("--traceback", action="store_true", help="show an error's full traceback")
+    _output_options(add)
     return add
+
+
+def _output_options(add: Any) -> None:
+    add("--json", action="store_true", help="print one JSON object")
+    add("--traceback", action="store_true", help="show an error's full traceback")
 
 
 def _chain_options(add: Any) -> None:

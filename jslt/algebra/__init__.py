@@ -1,0 +1,1 @@
+"""Exact real log canonical thresholds of polynomials. Only `rlct` loads SymPy."""
