@@ -1,8 +1,8 @@
 """Time a 20-point free-energy curve against its last point alone, and against dynesty.
 
 Both reach a standard error of 0.1 nats at every n. jslt's cold time includes compilation and
-tuning. dynesty gets a NumPy likelihood, a proposal that suits the model, and just enough live
-points, found by a run that is not timed. Needs dynesty.
+tuning. dynesty gets a NumPy likelihood, the fastest of its proposals for the model, and just
+enough live points, found by a run that is not timed. Needs dynesty.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def problems():
         4,
         tuple(rng.normal(size=(2, ROWS))),
         "rwalk",
-    )  # "unif" stalls
+    )
 
 
 def time_jslt(loss_fn, dimension, data, sizes, seed):
@@ -65,6 +65,7 @@ def time_dynesty(loss, dimension, data, proposal):
             dimension,
             nlive=live,
             sample=proposal,
+            bootstrap=0,
             rstate=np.random.default_rng(live),
         )
         sampler.run_nested(print_progress=False, dlogz=0.5)

@@ -200,7 +200,7 @@ class Annealer:
                 readings.append(self.read(visit))
                 grid = max(checks.rounding(crossing, self.model) for crossing in crossings)
                 rounding.append(readings[-1].scale * grid)
-            found = *visit.pooled(), visit.free_energy.value
+            found = *visit.pooled(), visit.free_energy
         missed = [(missed_share(basin, *found), basin) for basin in self.basins]
 
         before = self.passes[-1].readings if compare and self.passes else [None] * len(readings)

@@ -104,7 +104,9 @@ class Pilot:
 
     def _walled(self, bridge: Bridge, time: float, z: np.ndarray, among: np.ndarray) -> bool:
         """Whether the support ends nearby. A flow would draw in unseen mass across its edge."""
-        return not np.isfinite(self.swarm.probe(bridge, time, WALL_REACH * z)[0][among]).all()
+        middle = z[among].mean(axis=0)  # the origin will not do: it may lie beyond a wall
+        density, _ = self.swarm.probe(bridge, time, middle + WALL_REACH * (z - middle))
+        return not np.isfinite(density[among]).all()
 
     def _cross(self, stage: Stage) -> Stage:
         """Take the swarm over a stage, and tune its moves on the way."""

@@ -15,9 +15,10 @@ from jslt.annealing.descents import descend
 from jslt.annealing.stages import Stage
 from jslt.annealing.swarm import Swarm
 from jslt.estimators import replicates
+from jslt.estimators.averages import Measurement
 
 DRAWS = 2048  # from the prior, among which scouts are chosen
-NEIGHBOURS = 6
+CLIMB = 12  # rough steps of every draw
 DESCENT = 60  # gradients
 WEIGHED = 6  # of the lowest distinct ends
 LEAST_DUE = 20  # effective particles, below which a basin may be empty by chance
@@ -55,13 +56,13 @@ class Scouts:
         self.log_normaliser += replicates.free_energy(np.concatenate(masses)).value
 
     def search(self, count: int, extra: np.ndarray) -> list[Basin]:
-        """Start from `count` draws that beat their neighbours, and from the `extra` positions."""
-        draws, density = self.draws[self.alive], self._density(self.rest, self.draws)[self.alive]
-        z = gaussians.coordinates(self.prior_frame, draws)
-        nearest = spatial.distance.cdist(z, z).argsort(axis=1)[:, : NEIGHBOURS + 1]
-        peaks = self.rng.permutation(draws[density >= density[nearest].max(axis=1)])
+        """Descend from the `extra` positions, and from `count` draws that lead different ways."""
+        z, density = self._climb()
+        to_better = np.where(density > density[:, None], spatial.distance.cdist(z, z), np.inf)
+        leaders = np.argsort(-to_better.min(axis=1, initial=np.inf))[:count]
+        starts = np.vstack([self.prior_frame.origin + z[leaders] @ self.prior_frame.axes.T, extra])
         basins: list[Basin] = []
-        for mode, _ in descend(self.swarm, self.rest, np.vstack([peaks[:count], extra]), DESCENT):
+        for mode, _ in descend(self.swarm, self.rest, starts, DESCENT):
             if len(basins) < WEIGHED and not any(basin.holds(mode) for basin in basins):
                 basins.append(self._weigh(dataclasses.replace(self.rest, reference=mode)))
         return basins
@@ -88,19 +89,33 @@ class Scouts:
             frame = wider
         return frame
 
-    def _density(self, stage: Stage, positions: np.ndarray) -> np.ndarray:
-        bridge, z = (
-            stage.build(self.swarm.model).bridge,
-            gaussians.coordinates(stage.flow, positions),
-        )
+    def _climb(self) -> tuple[np.ndarray, np.ndarray]:
+        """All draws step uphill at once, each with a stride that grows while it gains."""
+        stage = dataclasses.replace(self.rest, flow=self.prior_frame)
+        z = gaussians.coordinates(self.prior_frame, self.draws)
+        (density, gradient), stride = self._probe(stage, z), np.full(len(z), 0.3)
+        for _ in range(CLIMB):
+            with np.errstate(all="ignore"):
+                uphill = np.nan_to_num(gradient / np.linalg.norm(gradient, axis=1, keepdims=True))
+            found, slope = self._probe(stage, tried := z + stride[:, None] * uphill)
+            gains = found > density
+            z[gains], density[gains], gradient[gains] = tried[gains], found[gains], slope[gains]
+            stride *= np.where(gains, 1.3, 0.4)
+        kept = self.alive & np.isfinite(density)
+        return z[kept], density[kept]
+
+    def _probe(self, stage: Stage, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        bridge = stage.build(self.swarm.model).bridge
         blocks = np.split(z, len(z) // self.swarm.count)
-        return np.concatenate([self.swarm.probe(bridge, 1.0, block)[0] for block in blocks])
+        density, gradient = zip(*(self.swarm.probe(bridge, 1.0, b) for b in blocks), strict=True)
+        return np.concatenate(density), np.concatenate(gradient)
 
     def _log_normaliser(self, weights: np.ndarray) -> float:
         """Of the prior's `log_prob`, by reciprocal importance sampling, which errs high."""
         frame = self.prior_frame
         guess = stats.norm.logpdf(self.draws, frame.origin, np.diag(frame.axes)).sum(axis=1)
-        ratio = guess - self._density(Stage.at_prior(frame), self.draws)
+        density, _ = self._probe(Stage.at_prior(frame), gaussians.coordinates(frame, self.draws))
+        ratio = guess - density
         return float(-special.logsumexp(ratio[self.alive], b=weights[self.alive]))
 
     def _weigh(self, stage: Stage) -> Basin:
@@ -129,9 +144,13 @@ class Scouts:
 
 
 def missed_share(
-    basin: Basin, positions: np.ndarray, weights: np.ndarray, free_energy: float
+    basin: Basin, positions: np.ndarray, weights: np.ndarray, free_energy: Measurement
 ) -> float:
-    """The basin's share of the evidence, if the particles in it hold far less than that."""
-    due = basin.share(free_energy)
+    """The basin's share of the evidence, if the particles in it hold far less than that.
+
+    No basin can hold more than all the evidence, so that counts too.
+    """
+    due = basin.share(free_energy.value)
     missed = weights @ basin.holds(positions) < due / 3 and due > LEAST_DUE * weights @ weights
-    return due / (1 + due) if missed else 0.0
+    exceeds = basin.share(free_energy.value - 4 * free_energy.stderr) > 1.3
+    return due / (1 + due) if missed or exceeds else 0.0

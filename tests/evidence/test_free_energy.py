@@ -122,6 +122,16 @@ def test_walls_of_the_prior_and_of_the_likelihood():
     )
 
 
+def test_a_posterior_that_is_pressed_against_a_wall_and_then_leaves_it():
+    y, sizes = np.repeat([-1.0, 1.0], [50, 250]), np.array([50, 300])
+    curve = jslt.free_energy_curve(
+        lambda w, y: (w - y) ** 2 / 2, jslt.uniform_prior(0.0, 4.0), y, key=KEY, sizes=sizes
+    )
+    means = y.cumsum()[sizes - 1] / sizes
+    mass = stats.norm.logcdf(means * sizes**0.5) + np.log(2 * np.pi / sizes) / 2 - math.log(4)
+    assert_right(curve, sizes * (1 - means**2) / 2 - mass)
+
+
 def test_a_mixture_with_sorted_rows_in_float64_with_a_mean_loss():
     rng = np.random.default_rng(0)
     y = np.sort(rng.normal(size=60) + rng.choice([-2, 2], 60, p=[0.3, 0.7]))
