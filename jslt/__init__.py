@@ -13,6 +13,14 @@ from jslt.evidence.free_energy import FreeEnergyCurve, free_energy_curve
 from jslt.evidence.local_wbic import estimate_local_wbic, local_wbic_curve
 from jslt.evidence.temperatures import temperature_curve
 from jslt.evidence.wbic import estimate_wbic, wbic_curve
+from jslt.geometry.dimension import effective_dimension
+from jslt.geometry.eigenpairs import top_eigenpairs
+from jslt.geometry.matrices import empirical_fisher, fisher, gauss_newton, hessian
+from jslt.geometry.posterior import posterior_dimension
+from jslt.geometry.products import dense_matrix
+from jslt.geometry.report import dimension_report
+from jslt.geometry.spectra import regularity, spectral_density, trace
+from jslt.geometry.volume import volume_scaling
 from jslt.llc.estimate import estimate_llc
 from jslt.posteriors.builders import Posterior, local_posterior, log_posterior, tempered_posterior
 from jslt.posteriors.priors import Prior, normal_prior, uniform_prior
@@ -21,8 +29,8 @@ from jslt.samplers.kinetic import KineticLangevin
 from jslt.samplers.protocol import Info, Sampler
 from jslt.samplers.sgld import SGLD, RMSpropSGLD
 from jslt.samplers.sgnht import SGNHT
-from jslt.workflows.curve_plots import plot
 from jslt.workflows.export import to_datatree
+from jslt.workflows.pictures import plot
 from jslt.workflows.plots import plot_diagnostics
 from jslt.workflows.profile import Profile, llc_profile
 
@@ -45,11 +53,18 @@ __all__ = [
     "RMSpropSGLD",
     "Sampler",
     "compare",
+    "dense_matrix",
+    "dimension_report",
+    "effective_dimension",
+    "empirical_fisher",
     "estimate_llc",
     "estimate_local_wbic",
     "estimate_wbic",
+    "fisher",
     "fit_learning_coefficient",
     "free_energy_curve",
+    "gauss_newton",
+    "hessian",
     "llc_profile",
     "local_free_energies",
     "local_posterior",
@@ -58,13 +73,19 @@ __all__ = [
     "normal_prior",
     "plot",
     "plot_diagnostics",
+    "posterior_dimension",
+    "regularity",
     "rlct",
     "run_chains",
     "singular_bic",
+    "spectral_density",
     "temperature_curve",
     "tempered_posterior",
     "to_datatree",
+    "top_eigenpairs",
+    "trace",
     "uniform_prior",
+    "volume_scaling",
     "wbic_curve",
     "zoo",
 ]

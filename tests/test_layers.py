@@ -6,18 +6,8 @@ from pathlib import Path
 import jslt
 
 LAYERS = [
-    *[
-        "algebra",
-        "data",
-        "posteriors",
-        "zoo",
-        "samplers",
-        "chains",
-        "estimators",
-        "tuning",
-        "annealing",
-    ],
-    *["llc", "evidence", "workflows"],
+    *["algebra", "data", "posteriors", "curvature", "zoo", "samplers", "chains", "estimators"],
+    *["tuning", "annealing", "llc", "evidence", "geometry", "workflows"],
 ]
 
 

@@ -1,7 +1,10 @@
 """Text to a polynomial with rational coefficients. The text is parsed, and never run."""
 
 import ast
+import functools
+import operator
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -15,10 +18,42 @@ MOST_VARIABLES = 24
 MOST_DEGREE = 64
 MOST_TERMS = 2000
 MOST_BITS = 2000  # of a coefficient
+ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+}
 PLAIN = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹₀₁₂₃₄₅₆₇₈₉−–·×\n\r", "01234567890123456789--**  ")
 
 
 def parse(text: str) -> Polynomial:
+    return _read(text)[0]
+
+
+def as_function(text: str) -> tuple[list[str], Callable[[Any], Any]]:
+    """The variables, and a function of their vector. It keeps the brackets, which round less."""
+    polynomial, tree, text = _read(text)
+    ring, names = polynomial.ring, list(map(str, polynomial.ring.symbols))
+
+    def value(node: ast.expr, vector: Any) -> Any:
+        if (part := _build(node, text, ring)).is_ground:
+            number = part.LC
+            return int(number) if number.denominator == 1 and abs(number) < 2**24 else float(number)
+        match node:
+            case ast.UnaryOp(sign, operand):
+                return ARITHMETIC[type(sign)](value(operand, vector))
+            case ast.BinOp(left, sign, right):
+                return ARITHMETIC[type(sign)](value(left, vector), value(right, vector))
+        return vector[ring.gens.index(part)]
+
+    return names, functools.partial(value, tree)
+
+
+def _read(text: str) -> tuple[Polynomial, ast.expr, str]:
     if not isinstance(text, str):
         raise TypeError(f'The polynomial must be text, such as "x**2 * y**4", not {text!r}.')
     if len(text) > MOST_CHARACTERS:
@@ -30,7 +65,8 @@ def parse(text: str) -> Polynomial:
         names = sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)})
         if len(names) > MOST_VARIABLES:
             raise ValueError(f"The polynomial is over the limit of {MOST_VARIABLES} variables.")
-        return _build(tree, text, PolyRing([Symbol(name) for name in names or ["x"]], QQ))
+        ring = PolyRing([Symbol(name) for name in names or ["x"]], QQ)
+        return _build(tree, text, ring), tree, text
     except SyntaxError as error:
         raise ValueError(
             f"{text[:60]!r} is not a polynomial: {error.msg}. Write products with *, as in 2*x*y."
@@ -94,8 +130,8 @@ def _build(node: ast.expr, text: str, ring: PolyRing) -> Polynomial:
     )
 
 
-def _combine(left: Polynomial, operator: ast.operator, right: Polynomial) -> Polynomial | None:
-    match operator:
+def _combine(left: Polynomial, sign: ast.operator, right: Polynomial) -> Polynomial | None:
+    match sign:
         case ast.Add():
             return left + right
         case ast.Sub():

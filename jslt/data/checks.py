@@ -29,6 +29,12 @@ def count(name: str, value: Any) -> int:
     return int(number)
 
 
+def listed(name: str, values: Any) -> list[Any]:
+    if np.ndim(values) > 1 or np.size(values) == 0:
+        raise ValueError(f"{name} must be a list of one or more numbers, not {values!r}.")
+    return list(values) if isinstance(values, list | tuple) else np.ravel(values).tolist()
+
+
 def named(name: str, things: Any) -> Mapping[str, Any]:
     if not (isinstance(things, Mapping) and things and all(isinstance(k, str) for k in things)):
         raise TypeError(f"{name} must be a dict with at least one entry, and names as its keys.")
@@ -43,6 +49,11 @@ def prng_key(key: Any) -> jax.Array:
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and key.ndim == 0:
         return key
     raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+
+
+def generator(key: Any) -> np.random.Generator:
+    """For random numbers on the host."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(prng_key(key))))
 
 
 def same_length(data: PyTree, name: str = "data") -> None:

@@ -1,22 +1,24 @@
-"""Refuse work that cannot fit in the device's memory."""
+"""Refuse work that cannot fit in memory."""
 
 import os
 
 import jax
 
 
-def require(needed: float, what: str, fix: str) -> None:
-    available = _capacity()
+def require(needed: float, what: str, fix: str, host: bool = False) -> None:
+    available = _host_capacity() if host else _device_capacity()
     if needed > available:
         raise MemoryError(
-            f"{what} would need about {needed / 2**30:,.1f} GiB of memory, and the device has "
-            f"{available / 2**30:,.1f} GiB. {fix}"
+            f"{what} would need about {needed / 2**30:,.1f} GiB of memory, and the "
+            f"{'host' if host else 'device'} has {available / 2**30:,.1f} GiB. {fix}"
         )
 
 
-def _capacity() -> float:
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
+def _device_capacity() -> float:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or _host_capacity()
+
+
+def _host_capacity() -> float:
     if hasattr(os, "sysconf"):  # Windows has none
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return float("inf")

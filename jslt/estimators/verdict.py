@@ -160,6 +160,14 @@ def out_of_gradients(error: float, precision: float, gradients: int) -> Problem:
     return Problem("out of steps", cause, "Raise max_gradients, or ask for a coarser precision.")
 
 
+def out_of_products(products: int) -> Problem:
+    return Problem(
+        "out of steps",
+        f"The run ended after {products:,} products, short of the precision asked for.",
+        "Raise max_products or any z or tolerance, or ask for a coarser precision.",
+    )
+
+
 def missed_basin(share: float) -> Problem:
     return Problem(
         "missed basin",
@@ -177,6 +185,27 @@ def integration_disagrees(beta: float, gap: float) -> Problem:
     )
 
 
+def too_shallow(decades: float, end: str) -> Problem:
+    return Problem(
+        "too few decades",
+        f"ε fell by {decades:.1f} decades, too few for the precision asked for. It stops {end}.",
+        "Raise decades or max_evaluations. At a floor, give a minimum as params, or use float64.",
+    )
+
+
+def too_few_draws(bias: float) -> Problem:
+    return Problem(
+        "too few draws",
+        f"The sample covariance reads about {bias:.3g} low, and that can be only partly mended.",
+        "Take more draws, or raise z.",
+    )
+
+
+NO_VOLUME_LAW = Problem(
+    "not asymptotic",
+    "Even the deepest third of the curve bends in a way that no λ and m explain.",
+    "Change decades, or narrow the prior to one minimum.",
+)
 NOT_ASYMPTOTIC = Problem(
     "not asymptotic",
     "The curve bends in a way that no λ and m explain.",

@@ -66,13 +66,17 @@ class BasinCurves(Result):
     def _crossing(self, before: str, after: str, first: int, last: int) -> Measurement:
         """Midway between the roots of straight lines in n and in log n, which bracket a gap of
         the form  a n + b log n."""
-        ends, (gap, error) = self.sizes[[first, last]], self._gap(before, after).at([first, last])
-        share = gap[0] / (gap[0] - gap[1])
-        linear, geometric = (
-            ends[0] + share * (ends[1] - ends[0]),
-            ends[0] ** (1 - share) * ends[1] ** share,
+        between = np.flatnonzero(
+            (self.sizes[first] <= self.sizes) & (self.sizes <= self.sizes[last])
         )
-        noise = error.max() * (ends[1] - ends[0]) / (gap[1] - gap[0])
+        between = between[np.argsort(self.sizes[between])]
+        sizes, (gap, error) = self.sizes[between], self._gap(before, after).at(between)
+        changes = np.flatnonzero(np.diff(gap > 0))
+        low, high = changes[0], changes[-1] + 1
+        share = gap[low] / (gap[low] - gap[high])
+        linear = sizes[low] + share * (sizes[high] - sizes[low])
+        geometric = sizes[low] ** (1 - share) * sizes[high] ** share
+        noise = error.max() * (sizes[-1] - sizes[0]) / (gap[-1] - gap[0])
         return Measurement((linear + geometric) / 2, math.hypot(noise, linear - geometric))
 
     @property

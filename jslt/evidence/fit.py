@@ -8,43 +8,19 @@ import numpy as np
 
 from jslt.data import checks
 from jslt.estimators import scaling, verdict
-from jslt.estimators.results import Result, Series, Table
+from jslt.estimators.results import Series, Table
 from jslt.evidence.free_energy import FreeEnergyCurve
-
-MOST_MULTIPLICITY = 6
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class CurveFit(Result):
+class CurveFit(scaling.Fit):
     """λ and m of  Fₙ − baseline = λ log n − (m − 1) log log n + constant."""
 
-    value: float
-    interval: tuple[float, float]  # 95%, over all the `multiplicities`
-    multiplicities: tuple[int, ...]  # the m that the curves do not rule out
     sizes: np.ndarray
     excess: Series  # Fₙ − baseline, averaged over the curves
-    fitted: np.ndarray
-    dimension: int
-
-    @property
-    def multiplicity(self) -> int | None:
-        """None unless the range of n can tell."""
-        return self.multiplicities[0] if len(self.multiplicities) == 1 else None
-
-    @property
-    def headline(self) -> str:
-        return f"λ = {self.value:.4g}  {self._verdict}   d/2 = {self.dimension / 2:,.10g}"
 
     def _rows(self) -> Table:
-        allowed = " or ".join(map(str, self.multiplicities))
-        return [
-            ("95% interval", "{:.4g} to {:.4g}".format(*self.interval)),
-            (
-                "multiplicity",
-                allowed if self.multiplicity else f"unknown: {allowed or 'none fits'}",
-            ),
-            ("sizes", f"{self.sizes[0]:,} to {self.sizes[-1]:,}"),
-        ]
+        return [*super()._rows(), ("sizes", f"{self.sizes[0]:,} to {self.sizes[-1]:,}")]
 
 
 def fit_learning_coefficient(
@@ -93,7 +69,7 @@ def fit_learning_coefficient(
         covariance, freedom = np.cov(excess.T), len(curves) - 1
     covariance = covariance / len(curves)
 
-    orders = range(1, min(first.dimension, MOST_MULTIPLICITY) + 1)
+    orders = scaling.orders(first.dimension)
     if multiplicity is not None:
         orders = range(known := checks.count("multiplicity", multiplicity), known + 1)
     found = scaling.fit(np.log(sizes), excess.mean(axis=0), covariance, freedom, orders)

@@ -91,18 +91,12 @@ def checked_sizes(sizes: Sequence[int] | None, rows: int | None, least: int = 1)
         if rows is None:
             raise ValueError("sizes is required when data is None: there is no n to take it from.")
         sizes = np.unique(np.geomspace(min(rows, 10), rows, DEFAULT_SIZES).round()).tolist()
-    checked = np.array([checks.count("Every size", size) for size in listed("sizes", sizes)])
+    checked = np.array([checks.count("Every size", size) for size in checks.listed("sizes", sizes)])
     if checked.min() < least:
         raise ValueError(f"WBIC needs at least {least} rows, since its β is 1 / log n.")
     if rows is not None and checked.max() > rows:
         raise ValueError(f"sizes asks for {checked.max():,} rows, and data has only {rows:,}.")
     return checked
-
-
-def listed(name: str, values: Any) -> list[Any]:
-    if np.ndim(values) > 1 or np.size(values) == 0:
-        raise ValueError(f"{name} must be a list of one or more numbers, not {values!r}.")
-    return list(values) if isinstance(values, list | tuple) else np.ravel(values).tolist()
 
 
 def row_limit(model: Model) -> int | None:

@@ -17,7 +17,7 @@ from jslt.data.trees import PyTree
 from jslt.estimators import integration, verdict
 from jslt.estimators.energies import Energies
 from jslt.estimators.results import Result, Series, Table
-from jslt.evidence.questions import Question, listed
+from jslt.evidence.questions import Question
 from jslt.posteriors.priors import Prior
 
 MOVES = 4  # at each temperature, at an effort of one
@@ -69,7 +69,7 @@ def temperature_curve(
     `data=None`, β multiplies the potential. The other arguments are `free_energy_curve`'s.
     """
     question = Question(key, precision, particles, max_gradients, progress)
-    asked = [] if betas is None else listed("betas", betas)
+    asked = [] if betas is None else checks.listed("betas", betas)
     asked = [checks.positive("Every beta", beta) for beta in asked]
     model = prepare(loss_fn, prior, data)
     grid = _grid(model, asked or [1.0])

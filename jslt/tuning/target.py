@@ -28,6 +28,7 @@ class Target:
 
     posterior: Posterior  # its baseline is the loss of each row at the mode found so far
     center: Weights
+    frozen: Frozen
     localization: float
     batch_size: int
     activations: int  # numbers that a row keeps for the backward pass
@@ -87,7 +88,8 @@ def prepare(
         wanted = STEP_ROWS if trees.size(center) <= DENSE_LIMIT else BATCH_ROWS
         most = min(wanted, max(BATCH_ACTIVATIONS // activations, 1))
         batch_size = batches.even_batch_size(data, most)
-    target = Target(posterior, center, 0.0, batches.rows_per_batch(data, batch_size), activations)
+    batch_size = batches.rows_per_batch(data, batch_size)
+    target = Target(posterior, center, frozen, 0.0, batch_size, activations)
     memory.require(
         target.bytes_per_row * target.batch_size,
         f"A batch of {target.batch_size:,} rows",

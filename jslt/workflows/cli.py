@@ -14,8 +14,8 @@ import jax
 from jslt.algebra.rlct import rlct
 from jslt.estimators.verdict import INTERRUPTED
 from jslt.workflows import commands
-from jslt.workflows.curve_plots import plot
 from jslt.workflows.export import to_json
+from jslt.workflows.pictures import plot
 from jslt.workflows.plots import figure_path
 from jslt.workflows.problems import BUILT_IN
 
@@ -97,6 +97,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--betas", type=float, nargs="+", metavar="β", help="a curve over β, on all rows")
     add("--precision", type=float, help="standard error to stop at (default: 0.05 nats)")
     _particle_options(add)
+
+    add = _command(parsers, "dimension", "the dimensions in use", "params", "dimension")
+    add("--z", type=float, nargs="+", help="N_eff alone, at these z; default: the full report")
+    add("--nbeta", type=float, help="default: n / log n")
+    add("--precision", type=float, help="relative error of the LLC (0.01), or with --z (0.005)")
+    add("--tolerance", type=float, help="of the rank, as a share of the largest eigenvalue")
+    add("--max-products", type=float, help="the most Hessian products for each count")
+    _chain_options(add)
 
     add = parsers.add_parser(
         "rlct",

@@ -9,11 +9,13 @@ from jslt.evidence.free_energy import free_energy_curve
 from jslt.evidence.local_wbic import estimate_local_wbic, local_wbic_curve
 from jslt.evidence.temperatures import temperature_curve
 from jslt.evidence.wbic import estimate_wbic, wbic_curve
+from jslt.geometry.dimension import effective_dimension
+from jslt.geometry.report import dimension_report
 from jslt.llc.estimate import estimate_llc
 from jslt.workflows.problems import load_problem
 
-FUNCTIONS = (estimate_llc, free_energy_curve, temperature_curve)
-SETTINGS = {name for function in FUNCTIONS for name in inspect.signature(function).parameters}
+FUNCTIONS = (estimate_llc, free_energy_curve, temperature_curve, dimension_report)
+SETTINGS = {name for f in FUNCTIONS for name in inspect.signature(f).parameters} - {"settings"}
 
 
 def run(command: str, name: str, flags: dict[str, Any]) -> Result:
@@ -43,9 +45,13 @@ def _choose(command: str, flags: set[str], local: bool) -> Callable[..., Result]
         return local_wbic_curve if local else wbic_curve
     if command == "wbic":
         return estimate_local_wbic if local else estimate_wbic
+    if command == "dimension":
+        return effective_dimension if "z" in flags else dimension_report
     return estimate_llc
 
 
 def _arguments(function: Callable[..., Result]) -> set[str]:
     names = set(inspect.signature(function).parameters)
-    return names | _arguments(estimate_llc) - {"nbeta"} if "settings" in names else names
+    if "settings" in names:  # which go to estimate_llc; WBIC has an nβ of its own
+        names |= _arguments(estimate_llc) - (set() if function is dimension_report else {"nbeta"})
+    return names

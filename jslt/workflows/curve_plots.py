@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jslt.estimators.results import Result, Series
+from jslt.estimators.results import Series
 from jslt.evidence.basins import BasinCurves
 from jslt.evidence.comparison import TITLES, Comparison
 from jslt.evidence.fit import CurveFit
 from jslt.evidence.free_energy import FreeEnergyCurve
 from jslt.evidence.temperatures import TemperatureCurve
 from jslt.evidence.wbic import WBICCurve, WBICEstimate
-from jslt.llc.result import LLCEstimate
-from jslt.workflows.plots import SHOWN_CHAINS, new_figure, plot_diagnostics
+from jslt.workflows.plots import SHOWN_CHAINS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,21 +21,7 @@ if TYPE_CHECKING:
 
 @functools.singledispatch
 def draw(result: object, figure: "Figure") -> None:
-    raise TypeError(f"plot takes a result of jslt, not a {type(result).__name__}.")
-
-
-def plot(result: Result) -> "Figure":
-    """A figure of any result. Bands and bars are two standard errors."""
-    if isinstance(result, LLCEstimate):
-        return plot_diagnostics(result)
-    figure = new_figure(10, 4.2)
-    draw(result, figure)
-    names = ", ".join(dict.fromkeys(problem.name for problem in result.problems))
-    figure.suptitle(result.headline + (f"\n{names}" if names else ""))
-    for axes in figure.axes:
-        if axes.get_legend_handles_labels()[0]:
-            axes.legend()
-    return figure
+    raise TypeError(f"There is no picture of a {type(result).__name__}.")
 
 
 def band(axes: "Axes", x: np.ndarray, series: Series, label: str | None = None) -> None:

@@ -1,5 +1,6 @@
 """The LLC over a grid of questions, to show where the answer is stable."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -11,7 +12,10 @@ import numpy as np
 from jslt.data import checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
+from jslt.estimators.averages import UNKNOWN, Measurement
 from jslt.estimators.verdict import INTERRUPTED
+from jslt.geometry.dimension import effective_dimension
+from jslt.geometry.products import NoCurvatureError
 from jslt.llc.estimate import estimate_llc
 from jslt.llc.result import LLCEstimate
 from jslt.workflows.plots import new_figure
@@ -25,12 +29,14 @@ class Profile:
     """Estimates by `(nbeta, localization)`. After Ctrl-C, the cells not reached are absent."""
 
     estimates: dict[tuple[float, float], LLCEstimate]
+    quadratic: dict[tuple[float, float], Measurement]  # N_eff / 2: the LLC if the loss were one
 
     def __repr__(self) -> str:
-        lines = [f"{'nbeta':>10}{'localization':>14}  LLC"]
+        lines = [f"{'nbeta':>10}{'localization':>14}  {'N_eff / 2':20}LLC"]
         for (nbeta, localization), e in self.estimates.items():
             notes = "".join(f"  ! {problem.name}" for problem in e.problems)
-            lines.append(f"{nbeta:10.4g}{localization:14.4g}  {e.measurement}{notes}")
+            half = str(self.quadratic.get((nbeta, localization), ""))
+            lines.append(f"{nbeta:10.4g}{localization:14.4g}  {half:20}{e.measurement}{notes}")
         return "\n".join(lines)
 
     def plot(self) -> "Figure":
@@ -50,11 +56,13 @@ class Profile:
                 axes.fill_between(
                     x, value - 2 * stderr, value + 2 * stderr, color=drawn.get_color(), alpha=0.2
                 )
+                halves = [self.quadratic.get(cell, UNKNOWN).value for cell in cells]
+                axes.plot(x, halves, color=drawn.get_color(), linestyle="--")
                 axes.plot(x[reliable == 0], value[reliable == 0], "kx")
             axes.set(xscale="log", xlabel=names[along])
             axes.legend(title=names[held])
         panels[0].set(ylabel="LLC")
-        figure.suptitle("LLC ± 2 standard errors (×: not reliable)")
+        figure.suptitle("LLC ± 2 standard errors (×: not reliable; dashed: N_eff / 2)")
         return figure
 
 
@@ -93,8 +101,17 @@ def llc_profile(
         except KeyboardInterrupt:
             if not estimates:
                 raise
-            break
+            return Profile(estimates, {})
         estimates[one_nbeta, one_localization] = estimate
         if INTERRUPTED in estimate.problems:
-            break
-    return Profile(estimates)
+            return Profile(estimates, {})
+
+    quadratic = {}
+    # A loss with no second derivative still has an LLC.
+    with contextlib.suppress(KeyboardInterrupt, NoCurvatureError):
+        shared = {name: settings[name] for name in ("mask", "progress") if name in settings}
+        z = [localization / nbeta for nbeta, localization in estimates]
+        curve = effective_dimension(loss_fn, params, data, key=key, z=z, precision=0.02, **shared)
+        halves = np.array([curve.value, curve.stderr]).T / 2
+        quadratic = dict(zip(estimates, map(Measurement._make, halves.tolist()), strict=True))
+    return Profile(estimates, quadratic)

@@ -1,15 +1,24 @@
-"""Models whose learning coefficients are known exactly. See docs/zoo.md."""
+"""Models whose learning coefficients are known exactly. See docs/experiments.md."""
 
 from jslt.zoo.known import KnownModel
 from jslt.zoo.mixtures import location_mixture
-from jslt.zoo.regressions import deep_linear, linear_regression, reduced_rank, tanh_network
+from jslt.zoo.potentials import polynomial
+from jslt.zoo.regressions import (
+    deep_linear,
+    flax_regression,
+    linear_regression,
+    reduced_rank,
+    tanh_network,
+)
 from jslt.zoo.superposition import superposition
 
 __all__ = [
     "KnownModel",
     "deep_linear",
+    "flax_regression",
     "linear_regression",
     "location_mixture",
+    "polynomial",
     "reduced_rank",
     "superposition",
     "tanh_network",

@@ -19,9 +19,10 @@ class KnownModel:
     loss_fn: LossFn  # each example's negative log likelihood, or a potential if there is no data
     prior: Prior
     truth: PyTree
-    learning_coefficient: Fraction
-    multiplicity: int | None  # None where it is not known
+    learning_coefficient: Fraction | None  # None where it is not known
+    multiplicity: int | None
     generate: Callable[[jax.Array, int], PyTree] | None = None
+    kl_fn: LossFn | None = None  # of a regression: the KL divergence from the truth at each input
 
     @property
     def dimension(self) -> int:

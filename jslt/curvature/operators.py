@@ -1,0 +1,114 @@
+"""The Hessian of a mean loss, as products with vectors.
+
+Gauss-Newton and Fisher matrices are the Hessians of other losses.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+
+from jslt.data import batches, trees
+from jslt.data.parameters import Frozen, Weights
+from jslt.data.trees import PyTree, pytree_dataclass, static
+from jslt.posteriors.builders import Posterior
+from jslt.posteriors.gradients import loss_gradient
+
+
+@pytree_dataclass
+class Curvature:
+    """A symmetric matrix over the selected weights. See docs/curvature.md.
+
+    `curvature @ tree` multiplies a tree that is shaped like the parameters. It is a pytree, so
+    it passes through `jit`, `vmap` and `grad`.
+    """
+
+    posterior: Posterior  # for its loss and data
+    center: Weights
+    frozen: Frozen
+    batch_size: int = static()
+    activations: int = static()  # numbers that a row keeps for the backward pass
+
+    @property
+    def dimension(self) -> int:
+        return trees.size(self.center)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return trees.dtype(self.center)
+
+    @property
+    def rows(self) -> int:
+        return batches.row_count(self.posterior.data)
+
+    def __matmul__(self, tree: PyTree) -> PyTree:
+        return self.unravel(self.product(self.ravel(tree)))
+
+    def __repr__(self) -> str:
+        return f"Curvature of {self.dimension:,} weights over {self.rows:,} rows"
+
+    def ravel(self, tree: PyTree) -> jax.Array:
+        """The selected leaves of a tree like the parameters, as one vector."""
+        leaves = dict(
+            zip(self.frozen.paths, self.frozen.structure.flatten_up_to(tree), strict=True)
+        )
+        for path, weight in self.center.items():
+            if (shape := np.shape(leaves[path])) != weight.shape:
+                raise ValueError(f"{path} has shape {weight.shape}, and the vector's has {shape}.")
+        return self._flat(leaves)[0].astype(self.dtype)
+
+    def unravel(self, vector: jax.Array | np.ndarray) -> PyTree:
+        """A tree like the parameters. Its floating-point arrays outside the mask are zero."""
+        arrays = {
+            path: jnp.zeros_like(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+            for path, leaf in self.frozen.arrays.items()
+        }
+        return dataclasses.replace(self.frozen, arrays=arrays).merge(self.weights(vector))
+
+    def product(self, vector: jax.Array) -> jax.Array:
+        tangent = jax.jvp(self._gradient, (self.center,), (self.weights(vector),))[1]
+        return self._flat(tangent)[0]
+
+    def linearised(self) -> Partial:
+        """`product`, with both passes over the data done once and their activations kept."""
+        return Partial(Curvature._through, self, jax.linearize(self._gradient, self.center)[1])
+
+    def thinned(self, rows: np.ndarray) -> "Curvature":
+        """The curvature of some of the rows."""
+        data = batches.take(self.posterior.data, jnp.asarray(rows))
+        posterior = dataclasses.replace(self.posterior, data=data)
+        size = batches.even_batch_size(data, self.batch_size)
+        return dataclasses.replace(self, posterior=posterior, batch_size=size)
+
+    def _through(self, linear: Callable[[Weights], Weights], vector: jax.Array) -> jax.Array:
+        return self._flat(linear(self.weights(vector)))[0]
+
+    def _gradient(self, weights: Weights) -> Weights:
+        count = math.ceil(self.rows / self.batch_size)
+        if count == 1:
+            return loss_gradient(self.posterior, weights, None)[1]
+
+        def add_batch(total: Weights, index: jax.Array) -> tuple[Weights, None]:
+            rows = batches.ordered_rows(self.batch_size, index)
+            _, gradient = loss_gradient(self.posterior, weights, rows, keep=rows < self.rows)
+            return trees.add(total, self.batch_size / self.rows, gradient), None
+
+        zero = jax.tree.map(jnp.zeros_like, weights)
+        return jax.lax.scan(add_batch, zero, jnp.arange(count))[0]
+
+    @property
+    def _order(self) -> list[str]:
+        """That of the user's tree, which sorted paths would not keep."""
+        return [path for path in self.frozen.paths if path in self.center]
+
+    def _flat(self, weights: Weights) -> tuple[jax.Array, Callable[..., list[jax.Array]]]:
+        return ravel_pytree([weights[path] for path in self._order])
+
+    def weights(self, vector: jax.Array | np.ndarray) -> Weights:
+        leaves = self._flat(self.center)[1](jnp.asarray(vector, self.dtype))
+        return dict(zip(self._order, leaves, strict=True))

@@ -1,0 +1,1 @@
+"""How many dimensions a minimum has: by its curvature, its posterior and its volume."""

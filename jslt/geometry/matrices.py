@@ -1,0 +1,143 @@
+"""The curvatures of a user's problem, checked."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax.tree_util import Partial
+
+from jslt.curvature.operators import Curvature
+from jslt.data import batches, checks, trees
+from jslt.data.losses import LossFn, per_example
+from jslt.data.trees import PyTree
+from jslt.tuning.programs import make_room
+from jslt.tuning.target import BATCH_ACTIVATIONS, STEP_ROWS, prepare
+
+Predict = Callable[[PyTree, PyTree], PyTree]  # (params, batch) -> outputs
+
+
+def hessian(
+    loss_fn: LossFn,
+    params: PyTree,
+    data: PyTree = None,
+    *,
+    mask: PyTree = None,
+    batch_size: int | None = None,
+) -> Curvature:
+    """The Hessian of the mean loss over all rows. The arguments are those of `estimate_llc`."""
+    batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
+    make_room((trees.as_pytree(loss_fn), params, data), (repr(mask), None, batch_size))
+    target = prepare(loss_fn, params, data, mask, 1.0, batch_size)
+    posterior = dataclasses.replace(target.posterior, baseline=None)
+    most = batch_size or min(STEP_ROWS, max(BATCH_ACTIVATIONS // 16 // target.activations, 1))
+    size = batches.even_batch_size(posterior.data, most)
+    return Curvature(posterior, target.center, target.frozen, size, target.activations)
+
+
+def gauss_newton(
+    predict: Predict,
+    output_loss: LossFn,
+    params: PyTree,
+    data: PyTree,
+    *,
+    mask: PyTree = None,
+    batch_size: int | None = None,
+) -> Curvature:
+    """The mean of Jᵀ ∇²ℓ J, where J is the Jacobian of the outputs and ℓ their loss.
+
+    Args:
+        predict: `predict(params, batch) -> outputs`.
+        output_loss: `output_loss(outputs, batch)`, one loss per example or their mean.
+    """
+    loss_fn = Partial(_gauss_newton_loss, trees.as_pytree(predict), trees.as_pytree(output_loss))
+    return hessian(loss_fn, params, _required(data), mask=mask, batch_size=batch_size)
+
+
+def fisher(
+    predict: Predict,
+    params: PyTree,
+    data: PyTree,
+    *,
+    likelihood: str,
+    noise: float = 1.0,
+    mask: PyTree = None,
+    batch_size: int | None = None,
+) -> Curvature:
+    """The Fisher information of one example, exactly, with its labels drawn from the model.
+
+    Args:
+        predict: `predict(params, batch)`, an array of means or logits with a row per example.
+        likelihood: "gaussian", "bernoulli", or "categorical" over the last axis.
+        noise: The Gaussian's standard deviation.
+    """
+    if likelihood not in LOG_PARTITIONS:
+        raise ValueError(f"likelihood must be one of {list(LOG_PARTITIONS)}, not {likelihood!r}.")
+    if (noise := checks.positive("noise", noise)) != 1 and likelihood != "gaussian":
+        raise ValueError(f"A {likelihood} likelihood has no noise to set.")
+    loss = Partial(_log_partition, Partial(LOG_PARTITIONS[likelihood]), noise)
+    return gauss_newton(predict, loss, params, data, mask=mask, batch_size=batch_size)
+
+
+def empirical_fisher(
+    loss_fn: LossFn,
+    params: PyTree,
+    data: PyTree,
+    *,
+    mask: PyTree = None,
+    batch_size: int | None = None,
+) -> Curvature:
+    """The mean of ∇ℓ ∇ℓᵀ. On data that is drawn from the model, it estimates the true Fisher."""
+    loss = Partial(_squared_change, trees.as_pytree(loss_fn))
+    return hessian(loss, params, _required(data), mask=mask, batch_size=batch_size)
+
+
+def _required(data: PyTree) -> PyTree:
+    if data is None:
+        raise ValueError("data is required: this matrix is a mean over examples.")
+    return data
+
+
+# These losses add a square of  f − stop_gradient(f),  which is zero and has f's Jacobian.
+
+
+def _gauss_newton_loss(
+    predict: Predict, output_loss: LossFn, params: PyTree, batch: PyTree
+) -> jax.Array:
+    outputs = trees.widen(predict(params, batch))
+    fixed = jax.lax.stop_gradient(outputs)
+    change = trees.add(outputs, -1.0, fixed)
+
+    def slope(outputs: PyTree) -> tuple[jax.Array, jax.Array]:
+        return jax.jvp(lambda outputs: output_loss(outputs, batch), (outputs,), (change,))
+
+    (loss, _), (_, bend) = jax.jvp(slope, (fixed,), (change,))
+    return loss + bend / 2
+
+
+def _squared_change(loss_fn: LossFn, params: PyTree, batch: PyTree) -> jax.Array:
+    fixed = jax.lax.stop_gradient(losses := per_example(loss_fn, params, batch))
+    return fixed + (losses - fixed) ** 2 / 2
+
+
+def _log_partition(of: Partial, noise: float, outputs: jax.Array, batch: PyTree) -> jax.Array:
+    """Its Hessian is the covariance of the labels, whatever they are."""
+    return of(outputs / noise).reshape(batches.row_count(batch), -1).sum(axis=1)
+
+
+def _half_square(means: jax.Array) -> jax.Array:
+    return means**2 / 2
+
+
+def _log_sum_exp(logits: jax.Array) -> jax.Array:
+    if logits.ndim < 2 or logits.shape[-1] < 2:
+        raise ValueError(
+            f"A categorical likelihood needs logits of (rows, …, classes), not {logits.shape}."
+        )
+    return jax.nn.logsumexp(logits, axis=-1)
+
+
+LOG_PARTITIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gaussian": _half_square,
+    "bernoulli": jax.nn.softplus,
+    "categorical": _log_sum_exp,
+}
