@@ -12,7 +12,7 @@ from jslt.estimators.results import Result, Table
 
 OFFSETS = np.linspace(-1, 5, 13)  # the values of c that are allowed for
 # The next pole of ζ may be near. Then a term b e^(−x/4) bends the curve much as a higher m would.
-SLOW_TERMS = np.linspace(-4, 4, 65)
+SLOW_TERMS = np.linspace(0, 4, 33)
 MOST_MULTIPLICITY = 6
 SMALL = 9.0  # an x beyond which e⁻ˣ is nothing
 LEVEL = 0.95
@@ -75,11 +75,16 @@ def fit(
 
     laws = itertools.product(orders, OFFSETS, SLOW_TERMS)
     misfit = {law: abs(bend @ straightened(*law)) for law in laws}
-    limit = bend_error * stats.t.isf(DOUBT / 2, freedom) if len(x) > len(basis) else math.inf
-    allowed = [law for law, size in misfit.items() if size <= limit]
+    reach = stats.t.isf(DOUBT / 2, freedom)
+    allowed = [law for law in misfit if misfit[law] <= reach * bend_error or len(x) <= len(basis)]
+    # A precise curve shows where it bends too, which tells the two causes apart.
+    twist = np.linalg.pinv(np.transpose([*basis, np.log(x + 1), np.exp((x[0] - x) / 4)]))[-1]
+    most = reach * math.sqrt(twist @ covariance @ twist)
+    if len(x) > len(basis) + 1:
+        allowed = [law for law in allowed if abs(twist @ straightened(*law)) <= most] or allowed
     candidates = allowed or [min(misfit, key=misfit.__getitem__)]
     # The plainest law that fits gives the value.
-    best = min(candidates, key=lambda law: (law[2] != 0, law[0], abs(law[2]), abs(law[1])))
+    best = min(candidates, key=lambda law: (law[2] != 0, law[0], law[2], abs(law[1])))
     slopes = [line[0] @ straightened(*law) for law in candidates]
     margin = slope_error * stats.t.isf((1 - LEVEL) / 2, freedom)
     coefficients = line @ straightened(*best)

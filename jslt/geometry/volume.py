@@ -78,7 +78,7 @@ def volume_scaling(
     key: jax.Array,
     params: PyTree = None,
     decades: float = 30,
-    precision: float = 0.02,
+    precision: float = 0.025,
     max_evaluations: int | None = None,
     progress: bool | None = None,
 ) -> VolumeScaling:

@@ -52,3 +52,11 @@ def test_a_wide_exact_curve_gives_its_own_law(slope, m):
 def test_a_curve_that_bends_the_wrong_way_fits_no_multiplicity():
     x = np.linspace(3, 9, 7)
     assert not scaling.fit(x, x - x**2 / 20, 1e-6 * np.eye(7), 99, range(1, 7)).multiplicities
+
+
+def test_a_nearby_pole_is_not_taken_for_a_multiplicity():
+    x = np.linspace(3, 8, 8)
+    y = -np.log(np.exp(-0.8 * x) - 0.95 * np.exp(-1.05 * x))
+    found = scaling.fit(x, y, 1e-4 * np.eye(8), 99, range(1, 7))
+    assert 1 in found.multiplicities
+    assert found.interval[0] < 0.8 < found.interval[1]

@@ -91,6 +91,19 @@ def test_mistakes_with_bayesian_models_get_a_message(arguments, message, capsys)
     assert message in capsys.readouterr().err
 
 
+def test_dimension_gives_the_report_or_a_curve(folder, capsys):
+    def run(*arguments):
+        assert main(["dimension", "my_module:bowl", "--json", *arguments]) == 0
+        result = json.loads(capsys.readouterr().out)
+        assert (folder / result["plot"]).stat().st_size > 10_000
+        return result
+
+    report = run("--localization", "3")
+    assert (report["rank"]["value"], report["effective"]["value"]) == pytest.approx((3, 2.25))
+    assert report["llc"]["value"] == pytest.approx(1.125, abs=4 * report["llc"]["stderr"])
+    assert run("--z", "1", "2")["value"] == pytest.approx([1.5, 1])
+
+
 def test_an_unreliable_estimate_has_its_own_exit_status(capsys):
     assert main(["llc", "my_module:bowl", "--max-steps", "200", "--no-plot"]) == 3
     assert "out of steps" in capsys.readouterr().out

@@ -63,6 +63,8 @@ def test_a_profile_follows_the_closed_form():
     assert len(profile.estimates) == 4
     for (nbeta, localization), cell in profile.estimates.items():
         assert_right(cell, PROBLEM.llc(localization, nbeta))
+        half = profile.quadratic[nbeta, localization].value
+        assert half == pytest.approx(PROBLEM.llc(localization, nbeta), rel=1e-5)
     x, y = profile.plot().axes[0].lines[0].get_data()
     np.testing.assert_allclose(y, [PROBLEM.llc(1.0, nbeta) for nbeta in x], rtol=0.01)
 

@@ -1,5 +1,6 @@
 from fractions import Fraction
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -75,3 +76,23 @@ def test_a_mixtures_prior_is_the_one_described():
     expected = np.log(weight * (1 - weight)) + stats.norm.logpdf([3, 9], 10, 10).sum()
     expected += 2 * (stats.gamma.logpdf(np.e, 2, scale=1 / 2) + 1)
     assert prior.log_prob(params) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_polynomial_keeps_its_brackets_and_has_its_threshold():
+    model = zoo.polynomial("(y - x)² / 2 + 0.25 * (-x + 1)^(2 * 2)", {"x": 1, "y": "2/2"})
+    assert (model.learning_coefficient, model.multiplicity) == (Fraction(3, 4), 1)
+    assert model.loss_fn(np.array([3.0, 7.0])) == 12
+    assert model.loss_fn(model.truth + np.array([0, 2**-20])) == 2**-41
+    with pytest.raises(ValueError, match="needs an exact"):
+        zoo.polynomial("(a*b + c*d)**2 + (a*b**3 + c*d**3)**2")
+
+
+@pytest.mark.parametrize("teacher", [None, lambda x: jax.numpy.sin(x[:, :2])])
+def test_a_flax_networks_divergence_is_its_mean_excess_loss(teacher):
+    module = nn.Sequential([nn.Dense(4), nn.tanh, nn.Dense(2)])
+    truth, other = (module.init(key, np.ones((1, 3))) for key in jax.random.split(KEY))
+    model = zoo.flax_regression(module, truth, [3], teacher, noise=0.5)
+    data = model.data(KEY, 4000)
+    entropy = np.asarray(model.loss_fn(other, data) - model.kl_fn(other, data))
+    assert abs(entropy.mean() - 2 * stats.norm.entropy(scale=0.5)) < 4 * stats.sem(entropy)
+    assert (model.kl_fn(truth, data).max() == 0) == (teacher is None)

@@ -1,0 +1,61 @@
+"""Does N_eff follow the test loss through double descent in width?
+
+After Maddox et al. (2020): one hidden layer, on 500 digits of which a fifth are mislabelled.
+"""
+
+import jax
+import numpy as np
+from scipy import stats
+
+import jslt
+from jslt.estimators.results import Series
+from jslt.workflows import digits, experiments
+from jslt.workflows.curve_plots import band
+from jslt.workflows.plots import new_figure
+
+SIZE, FITTED = 500, 0.05  # the training loss below which a network counts as fitted
+Z = [1e-2, 1e-1]
+
+
+def main():
+    args = experiments.parser(__doc__).parse_args()
+    widths = np.array([3, 12, 48] if args.quick else [2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64, 128])
+    repeats, table = 1 if args.quick else 3, []
+    print("width  training loss  test loss  test error" + "".join(f"  N_eff({z})" for z in Z))
+    for width in widths.tolist():
+        runs = []
+        for seed in range(args.seed, args.seed + repeats):
+            key, (train, test) = jax.random.key(seed), digits.split(seed, SIZE, noise=0.2)
+            params = digits.train(key, train, (width,), steps=20_000, rate=1e-2)
+            n_eff = jslt.effective_dimension(
+                digits.loss_fn, params, train, key=key, z=Z, precision=0.02
+            )
+            if not n_eff.reliable:
+                print(n_eff)
+            runs.append([digits.score(params, train)[0], *digits.score(params, test), *n_eff.value])
+        table.append(runs)
+        print(f"{width:5}" + "".join(f"{x:13.3f}" for x in np.mean(runs, axis=0)), flush=True)
+
+    table = np.array(table)
+    fitted = table[table[..., 0] < FITTED]
+    for column, z in enumerate(Z, 3) if len(fitted) > 2 else ():
+        tau = stats.kendalltau(fitted[:, column], fitted[:, 1]).statistic
+        print(f"Among the {len(fitted)} fitted networks, N_eff({z}) and test loss: τ = {tau:.2f}")
+
+    figure = new_figure(10, 4.2)
+    left, right = figure.subplots(1, 2, sharex=True)
+    means, errors = table.mean(axis=1).T, (table.std(axis=1) / max(repeats - 1, 1) ** 0.5).T
+    curves = list(map(Series, means, errors))
+    band(left, widths, curves[0], "training")
+    band(left, widths, curves[1], "test")
+    for z, curve in zip(Z, curves[3:], strict=True):
+        band(right, widths, curve, f"z = {z}")
+    left.set(xscale="log", xlabel="width", ylabel="loss")
+    right.set(xlabel="width", ylabel="N_eff")
+    left.legend()
+    right.legend()
+    figure.savefig(args.out)
+
+
+if __name__ == "__main__":
+    main()
