@@ -34,7 +34,7 @@ def main():
         began = time.perf_counter()
         # The localization grows with the width, so that a layer's spare part keeps its norm.
         llc = jslt.estimate_llc(
-            loss_fn, model.truth, key=key, nbeta=NBETA, localization=width, precision=0.03
+            loss_fn, model.truth, key=key, nbeta=NBETA, localization=width, precision=0.02
         )
         seconds = time.perf_counter() - began
         n_eff = jslt.effective_dimension(loss_fn, model.truth, key=key, z=width / NBETA)

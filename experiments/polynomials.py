@@ -7,7 +7,7 @@ import jslt
 from jslt.workflows import experiments
 from jslt.workflows.plots import new_figure
 
-NBETA, LOCALIZATION = 1e6, 100.0  # which keeps chains within the zoo's box
+NBETA, LOCALIZATION = 1e9, 100.0  # which keeps chains within the zoo's box
 CASES = [
     ("x^2*y^2/2", None),
     ("(y-x^2)^2 + x^6", None),

@@ -33,6 +33,7 @@ class Curvature:
     frozen: Frozen
     batch_size: int = static()
     activations: int = static()  # numbers that a row keeps for the backward pass
+    definite: bool = static(default=False)  # known to have no negative eigenvalue
 
     @property
     def dimension(self) -> int:

@@ -48,17 +48,56 @@ class Lanczos:
             rest /= np.where(self.alive, norm, np.inf).astype(dtype)[:, None]
             self.before, self.now = self.now, rest
 
-    def rules(self, anchor: float | None = None) -> list[Rule]:
+    def rules(self, anchor: float | np.ndarray | None = None) -> list[Rule]:
         """Gauss's rule for each probe, or Radau's, which has one more node, at `anchor`."""
         diagonals, besides = np.transpose(self.diagonal), np.transpose(self.beside[1:])
         rules = []
         for index, length in enumerate(self.lengths):
             diagonal, beside = diagonals[index, :length], besides[index, :length]
             if anchor is not None and self.alive[index]:
-                diagonal = np.append(diagonal, _anchoring(diagonal, beside, anchor))
+                own = float(np.broadcast_to(anchor, len(self.lengths))[index])
+                diagonal = np.append(diagonal, _anchoring(diagonal, beside, own))
             nodes, vectors = linalg.eigh_tridiagonal(diagonal, beside[: len(diagonal) - 1])
             rules.append(Rule(nodes, self.mass[index] * vectors[0] ** 2))
         return rules
+
+    def around_zero(self) -> list[list[Rule]]:
+        """The rules with a node on zero, and with their nodes astride it.
+
+        Small eigenvalues of both signs cancel within one node, and look like zeros. These are
+        the spectra with the least and the most of that, among those that fit the steps so far.
+        """
+        on_zero = self.rules(0.0)
+        floors = np.array([noise_floor(rule, self.now.dtype) for rule in on_zero]).clip(1e-300)
+        distances = floors[:, None] * np.append(
+            0, np.geomspace(1, 1 / np.finfo(self.now.dtype).eps, 128)
+        )
+        room = self._room(-distances)
+        halved = distances[np.arange(len(room)), (room < room[:, :1] / 2).argmax(axis=1)]
+        nearest = [
+            -r.nodes[r.nodes < -f].max(initial=-np.inf)
+            for r, f in zip(on_zero, floors, strict=True)
+        ]
+        return [on_zero, self.rules(-np.minimum(halved, np.divide(nearest, 2)))]
+
+    def _room(self, points: np.ndarray) -> np.ndarray:
+        """Christoffel's function: the largest share of each probe that could lie on its points."""
+        before, now, total = np.zeros_like(points), np.ones_like(points), np.ones_like(points)
+        with np.errstate(all="ignore"):
+            for along, last, across in zip(
+                self.diagonal, self.beside, self.beside[1:], strict=False
+            ):
+                before, now = (
+                    now,
+                    ((points.T - along) * now.T - last * before.T).T / across[:, None],
+                )
+                total += now**2
+        return np.nan_to_num(1 / total)
+
+
+def noise_floor(rule: Rule, dtype: np.dtype) -> float:
+    """The size below which an eigenvalue may be mere rounding."""
+    return 8 * float(np.finfo(dtype).eps * np.abs(rule.nodes).max())
 
 
 def _anchoring(diagonal: np.ndarray, beside: np.ndarray, anchor: float) -> float:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jslt.curvature.operators import Curvature
+from jslt.curvature.quadrature import Lanczos, Rule
 from jslt.data import checks
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
@@ -95,7 +96,11 @@ def effective_dimension(
         return values.clip(0) / (values.clip(0) + levels[:, None])
 
     products = Products(loss_fn)
-    sums = spectral_sums(products, shares, key, precision, max_products, progress)
+
+    def others(lanczos: Lanczos) -> list[list[Rule]]:
+        return [lanczos.rules(0.0)] if products.curvature.definite else lanczos.around_zero()
+
+    sums = spectral_sums(products, shares, key, precision, max_products, progress, others)
     (value, stderr), (nodes, weights) = sums.total, sums.rule
     curve = DimensionCurve(
         problems=sums.problems,

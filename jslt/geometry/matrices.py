@@ -75,7 +75,8 @@ def fisher(
     if (noise := checks.positive("noise", noise)) != 1 and likelihood != "gaussian":
         raise ValueError(f"A {likelihood} likelihood has no noise to set.")
     loss = Partial(_log_partition, Partial(LOG_PARTITIONS[likelihood]), noise)
-    return gauss_newton(predict, loss, params, data, mask=mask, batch_size=batch_size)
+    curvature = gauss_newton(predict, loss, params, data, mask=mask, batch_size=batch_size)
+    return dataclasses.replace(curvature, definite=True)
 
 
 def empirical_fisher(
@@ -88,7 +89,8 @@ def empirical_fisher(
 ) -> Curvature:
     """The mean of ∇ℓ ∇ℓᵀ. On data that is drawn from the model, it estimates the true Fisher."""
     loss = Partial(_squared_change, trees.as_pytree(loss_fn))
-    return hessian(loss, params, _required(data), mask=mask, batch_size=batch_size)
+    curvature = hessian(loss, params, _required(data), mask=mask, batch_size=batch_size)
+    return dataclasses.replace(curvature, definite=True)
 
 
 def _required(data: PyTree) -> PyTree:

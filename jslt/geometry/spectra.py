@@ -39,7 +39,9 @@ def trace(
 ) -> Trace:
     """The sum of the eigenvalues, negative ones included. `precision` is relative to Σ|h|."""
     products = Products(curvature)
-    sums = spectral_sums(products, np.atleast_2d, key, precision, max_products, progress, None)
+    sums = spectral_sums(
+        products, np.atleast_2d, key, precision, max_products, progress, lambda _: []
+    )
     value, stderr = np.ravel(sums.total).tolist()
     return Trace(sums.problems, value, stderr, products.dimension, sums.gradient_evaluations)
 
@@ -145,9 +147,11 @@ def regularity(
     def counts(values: np.ndarray) -> np.ndarray:
         return 1.0 * (values > threshold)[None]
 
-    # With a node on the threshold, the count lies between those with and without its weight.
-    anchors = threshold * (1 + 1e-3), threshold * (1 - 1e-3)
-    sums = spectral_sums(products, counts, key, precision, max_products, progress, anchors)
+    def others(lanczos: Lanczos) -> list[list[Rule]]:
+        """With a node on the threshold, the count lies between those with and without it."""
+        return [lanczos.rules(threshold * side) for side in (0.999, 1.001)]
+
+    sums = spectral_sums(products, counts, key, precision, max_products, progress, others)
     (rank, stderr), nodes = np.ravel(sums.total).tolist(), sums.rule.nodes
     regular: bool | None = bool(nodes.min() > threshold)
     gap = None

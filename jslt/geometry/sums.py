@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jslt.curvature.krylov import Krylov, signs
-from jslt.curvature.quadrature import Lanczos, Rule
+from jslt.curvature.quadrature import Lanczos, Rule, noise_floor
 from jslt.data import checks, memory
 from jslt.estimators import verdict
 from jslt.estimators.results import Series
@@ -22,10 +22,9 @@ MARGIN = 1.25  # an error that is itself estimated would stop the run whenever i
 DEFAULT_WORK = 2e13  # operations, which is some minutes of two cores
 THIN_ROWS = 4096  # of a cheap sketch
 SKETCH_NUMBERS = 2**28
-FLOOR = 8  # roundings of the largest eigenvalue, below which an eigenvalue may be noise
 
 Function = Callable[[np.ndarray], np.ndarray]  # eigenvalues -> (outputs, eigenvalues)
-Anchors = tuple[float | None, float | None]  # of Radau's rules; None is Gauss's
+Others = Callable[[Lanczos], list[list[Rule]]]  # rules that, with Gauss's, bracket vᵀ f(H) v
 
 
 class Sums(NamedTuple):
@@ -51,15 +50,14 @@ def spectral_sums(
     precision: float,
     max_products: int | None,
     progress: bool | None,
-    anchors: Anchors | None = (None, 0.0),
+    others: Others,
 ) -> Sums:
-    """The rules at the two `anchors` must bracket vᵀ f(H) v. A linear f needs none."""
     rng, precision = checks.generator(key), checks.positive("precision", precision)
     budget = max(DEFAULT_WORK / products.cost, 4096)
     if max_products is not None:
         budget = checks.count("max_products", max_products)
     with reporter(progress) as report:
-        return _Summer(products, function, rng, report, precision, budget, anchors).run()
+        return _Summer(products, function, rng, report, precision, budget, others).run()
 
 
 class _Summer:
@@ -71,10 +69,10 @@ class _Summer:
         report: Report,
         precision: float,
         budget: float,
-        anchors: Anchors | None,
+        others: Others,
     ) -> None:
         self.products, self.function, self.rng, self.report = products, function, rng, report
-        self.precision, self.anchors, self.seed = precision, anchors, int(rng.integers(2**63))
+        self.precision, self.others, self.seed = precision, others, int(rng.integers(2**63))
         self.budget = budget
         self.rules: list[Rule] = []
         self.readings: list[np.ndarray] = []  # of each probe
@@ -131,31 +129,22 @@ class _Summer:
     def _probe(self) -> bool:
         """Read a block of probes, unless they take so many steps that dense is cheaper."""
         probes = self._probes(len(self.gaps))
-        lanczos, history, steps = Lanczos(self.products, probes), [], 2.0
+        lanczos, steps = Lanczos(self.products, probes), 2.0
         while True:
             if self._cost + BLOCK * steps * (1 if self.gaps else 2) > self.dense_cost:
                 return False
             lanczos.advance(round(steps))
             rules = lanczos.rules()
-            first, second = (
-                np.array([self._sum(r) for r in (rules if at is None else lanczos.rules(at))])
-                for at in self.anchors or (None, None)
-            )
-            history.append((first + second).mean(axis=0) / 2)
-            gap = np.abs(first - second).mean(axis=0) / 2
-            if self.anchors is None or not lanczos.alive.any():
-                break
-            if None in self.anchors and min(r.nodes[0] + self._floor(r) for r in rules) < 0:
-                # With eigenvalues on both sides of zero, Gauss's rule is no bound.
-                change = np.abs(history[-1] - history[-3]) if len(history) > 2 else np.inf
-                gap = np.maximum(gap, change)
+            sums = [list(map(self._sum, kind)) for kind in (rules, *self.others(lanczos))]
+            middle = (np.max(sums, axis=0) + np.min(sums, axis=0)) / 2
+            gap = np.ptp(sums, axis=0).mean(axis=0) / 2
             steps *= math.sqrt(2)
             spent = round(steps) > MOST_STEPS or self._cost + BLOCK * steps > self.budget
-            if spent or (gap <= self.precision * history[-1] / 3).all():
+            if spent or (gap <= self.precision * np.abs(middle).mean(axis=0) / 2).all():
                 break
             self.report(f"{len(self.readings)} probes, Lanczos step {lanczos.steps}", None)
         self.foretold += self._foretell(self.sketch, probes)
-        self.readings += list((first + second) / 2)
+        self.readings += list(middle)
         self.rules, self.spent = self.rules + rules, self.spent + BLOCK * lanczos.steps
         self.gaps.append(gap)
         return True
@@ -203,7 +192,7 @@ class _Summer:
         return self.function(rule.nodes) @ rule.weights
 
     def _floor(self, rule: Rule) -> float:
-        return FLOOR * float(np.finfo(self.products.dtype).eps * np.abs(rule.nodes).max())
+        return noise_floor(rule, self.products.dtype)
 
     def _pooled(self) -> Rule:
         nodes, weights = map(np.concatenate, zip(*self.rules, strict=True))

@@ -17,6 +17,8 @@ SPECTRA = {
     "repeated": padded(np.repeat([5, 3, 2.9, 1], [4, 3, 1, 300]), D),
     "repeated above a bulk": np.append(np.repeat([2, 1.5], [3, 4]), np.linspace(0, 1, D - 7)),
     "indefinite": (-1.0) ** RANKS / RANKS**0.8,
+    "faint bulk of both signs": np.append(0.9 ** RANKS[:40], 2e-4 * np.sin(RANKS[40:])),
+    "the same, and a dip": np.append(0.9 ** RANKS[:40] - 0.1, 2e-4 * np.sin(RANKS[40:])),
     "negative": -np.sqrt(RANKS) / 64,
     "identity": np.ones(D),
     "zero": np.zeros(D),
