@@ -55,7 +55,7 @@ def main():
                 None,
                 key=jax.random.fold_in(key, index),
                 sizes=[SIZE],
-                precision=4.0,
+                precision=1.0,
                 particles=16,
             ).estimates[0]
             for index, loss in enumerate(losses)

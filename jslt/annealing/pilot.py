@@ -110,10 +110,12 @@ class Pilot:
 
     def _cross(self, stage: Stage) -> Stage:
         """Take the swarm over a stage, and tune its moves on the way."""
-        width = gaussians.widest(stage.flow, *self.swarm.pooled())
+        positions, weights = self.swarm.pooled()
+        width = gaussians.widest(stage.flow, positions, weights)
         stiffness = width / self.step_size
         rounded = stiffness**2 * np.finfo(self.model.dtype).eps > 1
-        sweep = Sweep(self.model.leaf_edges, 2 if rounded else 1)
+        spreads = np.diag(gaussians.enclose(positions[weights > 0]).axes).astype(self.model.dtype)
+        sweep = Sweep(self.model.leaf_edges, spreads, 2 if rounded else 1)
         stage = dataclasses.replace(
             stage, step_size=self.step_size, width=width, sweep=sweep if self.sweeping else None
         )

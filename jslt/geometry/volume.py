@@ -118,7 +118,8 @@ def volume_scaling(
             spent += descent.evaluations
             result = _fit(descent, model, precision, spent)
             hopeless = descent.end == splitting.FLOOR and math.isnan(result.value)
-            if result.reliable or hopeless or descent.end == splitting.INTERRUPTED:
+            settled = result.reliable and (result.multiplicity or particles > PARTICLES)
+            if settled or hopeless or descent.end == splitting.INTERRUPTED:
                 return result
             if particles == MOST_PARTICLES or spent + 4 * descent.evaluations > budget:
                 return result

@@ -33,6 +33,7 @@ class Sweep:
     """
 
     edges: tuple[int, ...] = static()
+    spreads: Any  # of the weights; a shorter first reading would drown in rounding
     readings: int = 1
 
     @property
@@ -41,14 +42,9 @@ class Sweep:
         return len(sizes) * (self.readings * int(sizes.max() + 1) + LENGTH + 1)
 
     def __call__(
-        self,
-        key: jax.Array,
-        density: Density,
-        position: jax.Array,
-        anchor: jax.Array,
-        scales: jax.Array,
+        self, key: jax.Array, density: Density, position: jax.Array, anchor: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The new position and its log density. `scales` are the weights' rough spreads."""
+        """The new position and its log density."""
         edges, slots = jnp.array(self.edges), jnp.arange(max(np.diff(self.edges)))
 
         def move(block: jax.Array, carry: Any) -> Any:
@@ -57,7 +53,7 @@ class Sweep:
             spots = jnp.where(slots < count, edges[block] + slots, len(anchor))
             put = jax.nn.one_hot(spots, len(anchor), dtype=anchor.dtype)
             base = jnp.where(put.any(axis=0), anchor, carry[0])
-            axes = self._axes(density, base, put, _times(put, scales), count)
+            axes = self._axes(density, base, put, _times(put, self.spreads), count)
             return _trajectory(jax.random.fold_in(key, block), density, carry[0], put, axes)
 
         return jax.lax.fori_loop(0, len(edges) - 1, move, (position, jnp.zeros(())))

@@ -72,11 +72,8 @@ def _anneal(
     dtype, flow = particle.position.dtype, bridge.flow
 
     def swept(position: jax.Array, time: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scales = jnp.linalg.norm(flow.axes, axis=1)
         assert moves.sweep is not None
-        position, density = moves.sweep(
-            key, lambda w: bridge.at(w, time), position, flow.origin, scales
-        )
+        position, density = moves.sweep(key, lambda w: bridge.at(w, time), position, flow.origin)
         return flow.locate(position, time).astype(float), density
 
     def move(index: jax.Array, carry: Any) -> Any:

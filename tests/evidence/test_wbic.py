@@ -75,8 +75,8 @@ def test_a_sweep_keeps_a_stiff_bilinear_density_and_forgets_its_energy():
         return stiffness * (w[..., :3] * w[..., 3:]).sum(axis=-1) ** 2 / 2
 
     def move(key, w):
-        sweep = Sweep((0, 3, 6), readings=2)
-        return sweep(key, lambda w: -energy(w) - w @ w / 2, w, jnp.zeros(6), jnp.ones(6))[0]
+        sweep = Sweep((0, 3, 6), jnp.ones(6), readings=2)
+        return sweep(key, lambda w: -energy(w) - w @ w / 2, w, jnp.zeros(6))[0]
 
     end = jax.jit(jax.vmap(move))(jax.random.split(KEY, count), start)
     for feature in (energy, lambda w: (w[:, :3] ** 2).sum(1), lambda w: (w[:, 3:] ** 2).sum(1)):
@@ -96,3 +96,36 @@ def test_reduced_rank_regression_under_a_wide_prior_reads_its_learning_coefficie
     )
     assert curve.reliable
     assert_within_errors(curve, float(model.learning_coefficient) * math.log(500))
+
+
+def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling():
+    rng, stiffness, truth = np.random.default_rng(0), 1e7, np.diag([0.3, 0.1, 0, 0])
+
+    def given(b, target):
+        values, vectors = np.linalg.eigh(b @ b.mT)
+        precision = stiffness * values[:, None].clip(0) + 10.0**-2
+        mean = stiffness * target @ b.mT @ vectors / precision
+        return (mean + rng.normal(size=b.shape) / np.sqrt(precision)) @ vectors.mT
+
+    b, energies = rng.normal(size=(200, 4, 4)), []
+    for _ in range(1500):
+        a = given(b, truth)
+        b = given(a.mT, truth.T).mT
+        energies.append(stiffness / 2 * ((a @ b - truth) ** 2).sum(axis=(1, 2)))
+
+    def divergence(layers):
+        return ((layers[0] @ layers[1] - truth) ** 2).sum() * stiffness / 2 * math.log(500) / 500
+
+    prior = jslt.normal_prior([np.zeros((4, 4))] * 2, 10.0)
+    curve = jslt.wbic_curve(
+        divergence,
+        prior,
+        None,
+        key=KEY,
+        sizes=[500],
+        particles=16,
+        precision=0.5,
+        max_gradients=2e7,
+    )
+    assert curve.reliable
+    assert_within_errors(curve, np.mean(energies[500:]) * math.log(500))
