@@ -68,36 +68,23 @@ class Lanczos:
         the spectra with the least and the most of that, among those that fit the steps so far.
         """
         on_zero = self.rules(0.0)
-        floors = np.array([noise_floor(rule, self.now.dtype) for rule in on_zero]).clip(1e-300)
-        distances = floors[:, None] * np.append(
-            0, np.geomspace(1, 1 / np.finfo(self.now.dtype).eps, 128)
-        )
+        distances = np.abs(self.beside).max() * np.append(0, np.geomspace(1e-12, 4, 200))
         room = self._room(-distances)
-        halved = distances[np.arange(len(room)), (room < room[:, :1] / 2).argmax(axis=1)]
-        nearest = [
-            -r.nodes[r.nodes < -f].max(initial=-np.inf)
-            for r, f in zip(on_zero, floors, strict=True)
-        ]
-        return [on_zero, self.rules(-np.minimum(halved, np.divide(nearest, 2)))]
+        halved = distances[(room < room[0] / 2).argmax(axis=0)]
+        others = (np.delete(nodes, np.abs(nodes).argmin()) for nodes, _ in on_zero)
+        nearest = np.array([nodes[nodes < 0].max(initial=-np.inf) for nodes in others])
+        return [on_zero, self.rules(np.maximum(-halved, nearest / 2))]
 
     def _room(self, points: np.ndarray) -> np.ndarray:
-        """Christoffel's function: the largest share of each probe that could lie on its points."""
-        before, now, total = np.zeros_like(points), np.ones_like(points), np.ones_like(points)
+        """Christoffel's function: the most of each probe that could lie on each point."""
+        now = np.ones((len(points), len(self.mass)))
+        before, total = 0 * now, now.copy()
         with np.errstate(all="ignore"):
-            for along, last, across in zip(
-                self.diagonal, self.beside, self.beside[1:], strict=False
-            ):
-                before, now = (
-                    now,
-                    ((points.T - along) * now.T - last * before.T).T / across[:, None],
-                )
+            for step, along in enumerate(self.diagonal):
+                after = (points[:, None] - along) * now - self.beside[step] * before
+                before, now = now, after / self.beside[step + 1]
                 total += now**2
         return np.nan_to_num(1 / total)
-
-
-def noise_floor(rule: Rule, dtype: np.dtype) -> float:
-    """The size below which an eigenvalue may be mere rounding."""
-    return 8 * float(np.finfo(dtype).eps * np.abs(rule.nodes).max())
 
 
 def _anchoring(diagonal: np.ndarray, beside: np.ndarray, anchor: float) -> float:

@@ -164,7 +164,7 @@ def out_of_products(products: int) -> Problem:
     return Problem(
         "out of steps",
         f"The run ended after {products:,} products, short of the precision asked for.",
-        "Raise max_products or any z or tolerance, or ask for a coarser precision.",
+        "Raise max_products, or ask for a coarser precision. A larger z or tolerance is quicker.",
     )
 
 

@@ -30,7 +30,7 @@ class Products:
                 "The matrix must come from jslt.hessian, gauss_newton, fisher or "
                 f"empirical_fisher, not be a {type(curvature).__name__}."
             )
-        self.curvature, self.count = curvature, 0
+        self.curvature, self.count, self.work = curvature, 0, 0.0  # work is in operations
         self.dimension, self.dtype = curvature.dimension, curvature.dtype
         self.cost = CALL + 10 * curvature.rows * max(self.dimension, curvature.activations)
         keep = curvature.rows * curvature.activations <= KEPT_ACTIVATIONS
@@ -38,6 +38,7 @@ class Products:
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
         self.count += len(block)
+        self.work += len(block) * self.cost
         product = np.asarray(_multiply(self.product, block))
         if not np.isfinite([product.min(), product.max()]).all():
             row = product[np.isfinite(product).all(axis=1).argmin()]

@@ -153,12 +153,12 @@ def regularity(
 
     sums = spectral_sums(products, counts, key, precision, max_products, progress, others)
     (rank, stderr), nodes = np.ravel(sums.total).tolist(), sums.rule.nodes
-    regular: bool | None = bool(nodes.min() > threshold)
+    regular: bool | None = rank == products.dimension
     gap = None
     if not sums.probes:
         above = nodes > threshold
         gap = float(nodes[~above].max(initial=-np.inf)), float(nodes[above].min(initial=np.inf))
-    elif regular:
+    elif rank + 4 * stderr + 1 >= products.dimension:
         regular = _has_full_rank(lanczos, threshold, max_products)
         rank, stderr = (products.dimension, 0.0) if regular else (rank, stderr)
     return Regularity(

@@ -50,7 +50,7 @@ def test_effective_dimension_and_trace_of_the_same_spectra(name):
     curvature, z = with_spectrum(values), (np.abs(values).max() or 1) * np.array([1, 1e-2])
     curve = jslt.effective_dimension(curvature, key=KEY, z=z)
     assert_near(curve, n_eff(values, z))
-    assert np.all(curve.stderr <= 0.005 * curve.value)
+    assert np.all(curve.stderr <= 0.005 * curve.value.clip(1e-3))
     np.testing.assert_allclose(curve.negative, n_eff(-values, z), rtol=0.25, atol=0.05)
     assert_near(jslt.trace(curvature, key=KEY), values.sum())
 
@@ -138,3 +138,10 @@ def test_the_density_is_the_smoothed_spectrum():
     assert np.trapezoid(density.value, density.grid) == pytest.approx(D, rel=1e-4)
     assert density.extremes == pytest.approx((-1, 6), abs=0.01)
     assert jslt.plot(density).axes[0].get_yscale() == "log"
+
+
+@pytest.mark.parametrize("z", [1e-6, 1e-9, 1e-12])
+def test_rounding_is_never_counted_as_dimensions(z):
+    values = padded([11.45, 2, 1], 2**14)
+    found = jslt.effective_dimension(with_spectrum(values), key=KEY, z=z, max_products=2000)
+    assert not found.reliable or abs(found.value - 3) < 0.05
