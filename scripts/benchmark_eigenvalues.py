@@ -1,12 +1,13 @@
 """Time the top 20 Hessian eigenvalues of an MLP with a million weights, against PyTorch's tools.
 
 Each method is timed at the loosest of its tolerances that gets all 20 within 0.1% of a tight run
-of SciPy's eigsh. Times include set-up, and jslt's include compilation. Needs torch, pyhessian and
+of SciPy's eigsh. Times include set-up, and jslt's first call includes compilation. Needs torch, pyhessian and
 curvlinops-for-pytorch.
 """
 
 import time
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -37,8 +38,9 @@ def main():
     batch = torch.tensor(np.array(data[0])), torch.tensor(np.array(data[1])).long()
     criterion = torch.nn.CrossEntropyLoss()
 
-    def by_jslt(tolerance):
-        jax.clear_caches()
+    def by_jslt(tolerance, cold=True):
+        if cold:
+            jax.clear_caches()
         hessian = jslt.hessian(digits.loss_fn, params, data)
         return jslt.top_eigenpairs(
             hessian, COUNT, key=jax.random.key(0), precision=tolerance
@@ -63,7 +65,8 @@ def main():
     for name, method, tolerances in [
         ("jslt, by default", by_jslt, [1e-3]),
         ("jslt", by_jslt, [1e-1, 3e-2, 1e-2, 1e-3]),
-        ("curvlinops and eigsh", by_curvlinops, [1e-1, 3e-2, 1e-2, 1e-3]),
+        ("jslt, second call", partial(by_jslt, cold=False), [1e-1, 3e-2, 1e-2, 1e-3]),
+        ("curvlinops and eigsh", by_curvlinops, [1.0, 0.3, 1e-1, 3e-2, 1e-2, 1e-3]),
         ("PyHessian", by_pyhessian, [1e-3]),  # its default, at which it is already the slowest
     ]:
         for tolerance in tolerances:

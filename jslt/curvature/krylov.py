@@ -80,9 +80,10 @@ class Krylov:
         block = _orthonormal(block)
         while True:
             lost = 0.0
-            for known in (*self.outside, self.basis):
+            for known in filter(len, (*self.outside, self.basis)):
                 overlap = block @ known.T
-                block, lost = block - overlap @ known, lost + float((overlap**2).sum())
+                block -= overlap @ known
+                lost += float((overlap**2).sum())
             if lost < 0.5:
                 self.rows[self.size : self.size + self.width] = block = _orthonormal(block)
                 return block
@@ -91,6 +92,8 @@ class Krylov:
 
 
 def _orthonormal(block: np.ndarray) -> np.ndarray:
+    if len(block) == 1 and (norm := linalg.norm(block[0], check_finite=False)):
+        return block / norm
     return linalg.qr(block.T, mode="economic", check_finite=False)[0].T
 
 

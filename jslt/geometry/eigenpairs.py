@@ -13,7 +13,7 @@ from jslt.data import checks, memory
 from jslt.data.trees import PyTree
 from jslt.estimators import verdict
 from jslt.estimators.results import Result, Table
-from jslt.geometry.products import Products
+from jslt.geometry.products import Products, sharing_cores
 from jslt.tuning.progress import Report, reporter
 
 SPARE = 100  # vectors of the basis, beyond two for each eigenvalue
@@ -70,7 +70,7 @@ def top_eigenpairs(
     else:
         needed = (capacity + 2 * count) * products.dimension * products.dtype.itemsize
         memory.require(needed, "The Lanczos basis", "Select fewer weights with mask.", host=True)
-        with reporter(progress) as report:
+        with reporter(progress) as report, sharing_cores():
             search = _Search(products, count, precision, rng, report)
             settled = search.run(capacity, lambda: products.count < most)
         values, vectors, residuals = search.values, search.vectors, search.residuals
@@ -139,11 +139,11 @@ class _Search:
     def _keep(self, space: Krylov, ritz: Ritz) -> None:
         values = np.append(self.values, ritz.values)
         best = np.argsort(-values, kind="stable")[: self.count]
-        old, new = best[best < len(self.values)], slice(np.count_nonzero(best >= len(self.values)))
-        order = np.argsort(-np.append(self.values[old], ritz.values[new]), kind="stable")
-        self.values = values[best]
-        self.residuals = np.append(self.residuals[old], ritz.residuals[new])[order]
-        self.vectors = np.vstack([self.vectors[old], space.vectors(ritz.coefficients[new])])[order]
+        is_old = best < len(self.values)
+        vectors = space.vectors(ritz.coefficients[(best - len(self.values)).clip(0)])
+        vectors[is_old] = self.vectors[best[is_old]]
+        self.residuals = np.append(self.residuals, ritz.residuals)[best]
+        self.values, self.vectors = values[best], vectors
 
     def _nothing_hides(self, space: Krylov, affordable: Callable[[], bool]) -> bool:
         """Whether a random start, beyond all that was explored, has no part above the last value.

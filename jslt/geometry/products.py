@@ -1,10 +1,13 @@
 """A curvature's products for the host's Krylov loops, compiled and counted."""
 
 import math
+from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
+from threadpoolctl import threadpool_limits
 
 from jslt.chains.run import for_each_chain
 from jslt.curvature.operators import Curvature
@@ -72,6 +75,11 @@ class Products:
         for first in range(0, d, BLOCK):
             matrix[first : first + BLOCK] = self(np.eye(BLOCK, d, first, self.dtype))[: d - first]
         return (matrix + matrix.T) / 2
+
+
+def sharing_cores() -> AbstractContextManager[Any]:
+    """BLAS's threads spin between calls, and on a CPU that halves the speed of XLA's."""
+    return threadpool_limits(1 if jax.default_backend() == "cpu" else None, user_api="blas")
 
 
 def dense_matrix(curvature: Curvature) -> np.ndarray:

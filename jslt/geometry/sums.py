@@ -13,7 +13,7 @@ from jslt.data import checks, memory
 from jslt.estimators import verdict
 from jslt.estimators.results import Series
 from jslt.estimators.verdict import Problem
-from jslt.geometry.products import BLOCK, Products
+from jslt.geometry.products import BLOCK, Products, sharing_cores
 from jslt.geometry.sketches import Deflation, Function, Sketch, sketches
 from jslt.tuning.progress import Report, reporter
 
@@ -81,7 +81,9 @@ class _Summer:
 
     def run(self) -> Sums:
         try:
-            return self._sample() or self._exact()
+            with sharing_cores():
+                sampled = self._sample()
+            return sampled or self._exact()
         except KeyboardInterrupt:
             if not self.readings:
                 raise
