@@ -52,9 +52,11 @@ def measure(
     virial_mean = jackknife(lambda m: m[2], means, shares)
     controlled = use_virial and abs(virial_mean.value) < 4 * virial_mean.stderr
 
+    def correction(m: np.ndarray) -> float:
+        return m[2] * (m[4] - m[0] * m[2]) / (m[3] - m[2] ** 2)
+
     def mean(m: np.ndarray) -> float:
-        slope = (m[4] - m[0] * m[2]) / (m[3] - m[2] ** 2) if controlled else 0.0
-        return center + m[0] - (slope * m[2] if controlled else 0.0)
+        return center + m[0] - (correction(m) if controlled else 0.0)
 
     value, noise = jackknife(mean, means, shares)
     halves = np.stack([half.mean(axis=1) for half in np.array_split(series, 2, axis=1)], axis=1)
@@ -62,6 +64,8 @@ def measure(
     bias = math.hypot(
         math.sqrt(max(drift.value**2 - (3 * drift.stderr) ** 2, 0)),
         replicates.disagreement(means[:, 0], log_evidence),
+        # A virial that is off shows either lag or an unseen wall. Only lag would be corrected.
+        jackknife(correction, means, shares).value if use_virial and not controlled else 0.0,
     )
     return Energies(
         Measurement(value, math.hypot(noise, bias)),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jslt.estimators import integration, replicates, scaling
+from jslt.estimators import energies, integration, replicates, scaling
 
 
 @pytest.mark.parametrize("spread", [0.1, 0.6, 2.0])
@@ -47,6 +47,13 @@ def test_a_wide_exact_curve_gives_its_own_law(slope, m):
     found = scaling.fit(x, slope * x - (m - 1) * np.log(x) + 3, 1e-6 * np.eye(19), 99, range(1, 7))
     assert found.multiplicities == (m,)
     assert found.value == pytest.approx(slope, abs=1e-9)
+
+
+def test_particles_that_all_lag_alike_get_an_error_that_covers_it():
+    squares = np.random.default_rng(0).normal(0, 0.9, (16, 128, 8)) ** 2
+    window, weights = np.stack([squares / 2, squares - 1]), np.full((16, 128), 1 / 128)
+    found = energies.measure([window], weights, np.zeros(16), use_virial=True).mean
+    assert found.stderr == pytest.approx(0.5 - found.value, rel=0.05)
 
 
 def test_a_curve_that_bends_the_wrong_way_fits_no_multiplicity():
