@@ -1,8 +1,8 @@
 """Time the top 20 Hessian eigenvalues of an MLP with a million weights, against PyTorch's tools.
 
 Each method is timed at the loosest of its tolerances that gets all 20 within 0.1% of a tight run
-of SciPy's eigsh. Times include set-up, and jslt's first call includes compilation. Needs torch, pyhessian and
-curvlinops-for-pytorch.
+of SciPy's eigsh. Times include set-up, and jslt's first call includes compilation. Needs torch,
+pyhessian and curvlinops-for-pytorch.
 """
 
 import time
