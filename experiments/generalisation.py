@@ -67,7 +67,7 @@ def measures(params, data, key):
 
 def main():
     args = experiments.parser(__doc__).parse_args()
-    shapes = [(32,)] if args.quick else [(32,), (96,), (32, 32), (64, 64), (32, 32, 32)]
+    shapes = [(32,), (24, 24)] if args.quick else [(32,), (96,), (32, 32), (64, 64), (32, 32, 32)]
     train, test = digits.split(args.seed, SIZE, noise=0.2)
     key, rows, scores = jax.random.key(args.seed), [], []
     for widths in shapes:
