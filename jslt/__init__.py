@@ -3,6 +3,8 @@
 from jslt import zoo
 from jslt.algebra.rlct import rlct
 from jslt.chains.run import Chains, run_chains
+from jslt.data.losses import in_bfloat16
+from jslt.data.masks import select
 from jslt.estimators.criteria import singular_bic
 from jslt.estimators.results import Estimate
 from jslt.estimators.verdict import Problem
@@ -22,13 +24,19 @@ from jslt.geometry.report import dimension_report
 from jslt.geometry.spectra import regularity, spectral_density, trace
 from jslt.geometry.volume import volume_scaling
 from jslt.llc.estimate import estimate_llc
+from jslt.llc.refined import refined_llcs
 from jslt.posteriors.builders import Posterior, local_posterior, log_posterior, tempered_posterior
 from jslt.posteriors.priors import Prior, normal_prior, uniform_prior
+from jslt.responses.influence import influence, observe
+from jslt.responses.susceptibility import susceptibilities
 from jslt.samplers.full_batch import HMC, MALA, MCLMC, NUTS
 from jslt.samplers.kinetic import KineticLangevin
 from jslt.samplers.protocol import Info, Sampler
 from jslt.samplers.sgld import SGLD, RMSpropSGLD
 from jslt.samplers.sgnht import SGNHT
+from jslt.training.checkpoints import llc_over_checkpoints
+from jslt.training.fixed_cost import fixed_cost_llc
+from jslt.training.monitor import Monitor
 from jslt.workflows.export import to_datatree
 from jslt.workflows.pictures import plot
 from jslt.workflows.plots import plot_diagnostics
@@ -46,6 +54,7 @@ __all__ = [
     "FreeEnergyCurve",
     "Info",
     "KineticLangevin",
+    "Monitor",
     "Posterior",
     "Prior",
     "Problem",
@@ -62,23 +71,31 @@ __all__ = [
     "estimate_wbic",
     "fisher",
     "fit_learning_coefficient",
+    "fixed_cost_llc",
     "free_energy_curve",
     "gauss_newton",
     "hessian",
+    "in_bfloat16",
+    "influence",
+    "llc_over_checkpoints",
     "llc_profile",
     "local_free_energies",
     "local_posterior",
     "local_wbic_curve",
     "log_posterior",
     "normal_prior",
+    "observe",
     "plot",
     "plot_diagnostics",
     "posterior_dimension",
+    "refined_llcs",
     "regularity",
     "rlct",
     "run_chains",
+    "select",
     "singular_bic",
     "spectral_density",
+    "susceptibilities",
     "temperature_curve",
     "tempered_posterior",
     "to_datatree",

@@ -7,7 +7,7 @@ import jslt
 
 LAYERS = [
     *["algebra", "data", "posteriors", "curvature", "zoo", "samplers", "chains", "estimators"],
-    *["tuning", "annealing", "llc", "evidence", "geometry", "workflows"],
+    *["tuning", "annealing", "llc", "responses", "training", "evidence", "geometry", "workflows"],
 ]
 
 
@@ -23,6 +23,15 @@ def test_imports_point_downwards():
 
 
 def test_import_leaves_optional_packages_alone():
-    late = {"flax", "matplotlib", "sklearn", "sympy", "xarray"}
+    late = {
+        "equinox",
+        "flax",
+        "huggingface_hub",
+        "matplotlib",
+        "orbax",
+        "sklearn",
+        "sympy",
+        "xarray",
+    }
     code = f"import sys, jslt; print({late} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

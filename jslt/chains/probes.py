@@ -4,13 +4,14 @@ Curvature comes from differences of gradients a thermal distance apart. Unlike t
 see the kinks of a ReLU and the walls around a singular point.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jslt.data import batches, trees
+from jslt.data import batches, bits, trees
 from jslt.data.trees import PyTree, Scalar
 from jslt.posteriors.builders import Posterior
 from jslt.posteriors.gradients import accumulate, potential_gradient
@@ -68,6 +69,19 @@ def read_gauges(
     *heats, in_prior = map(jnp.asarray, heat(sampler, state, gradient, pull, noise, per_pass))
     virial = trees.dot(offset, gradient) - 2 * in_prior
     return Gauges(curvature, noise, virial, trees.dot(offset, offset), *heats), stiffest
+
+
+def roughness(losses: Callable[[PyTree], jax.Array], at: PyTree, epsilon: float) -> jax.Array:
+    """What a half-precision grid does to a mean loss, from nudges that round every weight anew."""
+
+    def nudged(turn: jax.Array) -> jax.Array:
+        nudges = bits.signs(jax.random.key(turn // 2), at, epsilon / 3)
+        side = jnp.where(turn < 8, 1 - 2 * (turn % 2), 0)
+        return losses(jax.tree.map(lambda w, nudge: w * (1 + side * nudge), at, nudges))
+
+    values = jax.lax.map(nudged, jnp.arange(9))
+    # Opposite nudges cancel the slope.
+    return jnp.linalg.norm((values[:8] - values[8]).reshape(4, -1).mean(axis=1)) / 2
 
 
 def energy_hessian(

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jslt.data import checks, trees
+from jslt.data.batches import random_rows
 from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior
 from jslt.samplers.protocol import Info, Sampler
@@ -62,15 +64,22 @@ def advance(
 ) -> Chains:
     """The scan loop: move one chain on from `state`."""
 
-    def step(state: Any, key: jax.Array) -> tuple[Any, Info]:
-        return sampler.step(key, state, posterior)
+    batch_size = getattr(sampler, "batch_size", None)
 
-    def draw(state: Any, key: jax.Array) -> tuple[Any, Any]:
+    def with_next(key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        keys = jax.random.split(key, count)
+        return keys, keys[jnp.minimum(jnp.arange(count) + 1, count - 1)]
+
+    def step(state: Any, keys: tuple[jax.Array, jax.Array]) -> tuple[Any, Info]:
+        ahead = posterior.expecting(lambda: random_rows(keys[1], posterior.data, batch_size))
+        return sampler.step(keys[0], state, ahead)
+
+    def draw(state: Any, keys: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
         observed = record(state)
         if steps_per_draw == 1:
-            state, info = step(state, key)
+            state, info = step(state, keys)
         else:
-            state, infos = jax.lax.scan(step, state, jax.random.split(key, steps_per_draw))
+            state, infos = jax.lax.scan(step, state, with_next(keys[0], steps_per_draw))
             info = Info(
                 infos.loss[0],
                 infos.loss_variance[0],
@@ -79,7 +88,7 @@ def advance(
             )
         return state, (info, observed)
 
-    state, records = jax.lax.scan(draw, state, jax.random.split(key, draws))
+    state, records = jax.lax.scan(draw, state, with_next(key, draws))
     return Chains(state, *records)
 
 

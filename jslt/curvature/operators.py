@@ -54,14 +54,8 @@ class Curvature:
         return f"Curvature of {self.dimension:,} weights over {self.rows:,} rows"
 
     def ravel(self, tree: PyTree) -> jax.Array:
-        """The selected leaves of a tree like the parameters, as one vector."""
-        leaves = dict(
-            zip(self.frozen.paths, self.frozen.structure.flatten_up_to(tree), strict=True)
-        )
-        for path, weight in self.center.items():
-            if (shape := np.shape(leaves[path])) != weight.shape:
-                raise ValueError(f"{path} has shape {weight.shape}, and the vector's has {shape}.")
-        return self._flat(leaves)[0].astype(self.dtype)
+        """The selected weights of a tree like the parameters, as one vector."""
+        return self._flat(self.frozen.extract(tree, self.center))[0].astype(self.dtype)
 
     def unravel(self, vector: jax.Array | np.ndarray) -> PyTree:
         """A tree like the parameters. Its floating-point arrays outside the mask are zero."""

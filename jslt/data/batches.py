@@ -1,16 +1,20 @@
 """Which rows of the data a gradient sees."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jslt.data import bits
+from jslt.data.streams import Stream
 from jslt.data.trees import PyTree
 
 
 def row_count(data: PyTree) -> int:
     """The length of the data's leading axis. A potential, with no data, counts as one row."""
+    if isinstance(data, Stream):
+        return data.reader.rows
     return 1 if data is None else jax.tree.leaves(data)[0].shape[0]
 
 
@@ -29,6 +33,8 @@ def even_batch_size(data: PyTree, most: int) -> int:
 
 def take(data: PyTree, rows: jax.Array | None) -> PyTree:
     """The given rows of every leaf; `None` stands for all of them."""
+    if isinstance(data, Stream):
+        return data.take(jnp.arange(row_count(data)) if rows is None else jnp.asarray(rows))
     if rows is None:
         return data
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[rows].get(mode="clip"), data)
@@ -42,6 +48,13 @@ def random_rows(
         return None
     drawn = bits.words(key, bits.ROWS, index * batch_size, batch_size)
     return (drawn % row_count(data)).astype(jnp.int32)
+
+
+def over_all_rows(function: Callable[[jax.Array], jax.Array], data: PyTree, size: int) -> jax.Array:
+    """`function(rows)` for one batch after another, joined into a result for each row."""
+    indices = jnp.arange(batches_per_pass(data, size))
+    results = jax.lax.map(lambda index: function(ordered_rows(size, index)), indices)
+    return results.reshape(-1, *results.shape[2:])[: row_count(data)]
 
 
 def ordered_rows(batch_size: int, index: int | jax.Array) -> jax.Array:

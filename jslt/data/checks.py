@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jslt.data.streams import Stream
 from jslt.data.trees import PyTree
 
 
@@ -56,9 +57,20 @@ def generator(key: Any) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(prng_key(key))))
 
 
-def same_length(data: PyTree, name: str = "data") -> None:
-    """Every leaf has the same, non-empty, leading axis. This reads shapes only, so it traces."""
-    shapes = {path: np.shape(leaf) for path, leaf in _named_leaves(data, name).items()}
+def is_source(leaf: Any) -> bool:
+    """Whether a leaf gives one row for an index, as Grain and Hugging Face data sets do."""
+    in_memory = isinstance(leaf, np.ndarray | jax.Array | str | bytes) or hasattr(leaf, "iloc")
+    return hasattr(leaf, "__len__") and hasattr(leaf, "__getitem__") and not in_memory
+
+
+def same_length(data: PyTree, name: str = "data") -> int:
+    """The one, non-zero length of the leaves. This reads shapes only, so it traces."""
+    if isinstance(data, Stream):
+        return data.reader.rows
+    shapes = {
+        path: (len(leaf),) if is_source(leaf) else np.shape(leaf)
+        for path, leaf in _named_leaves(data, name).items()
+    }
     if not shapes:
         raise ValueError(f"{name} is empty. For a loss with no data, pass data=None.")
     for path, shape in shapes.items():
@@ -72,12 +84,13 @@ def same_length(data: PyTree, name: str = "data") -> None:
         raise ValueError(f"The leaves of {name} have different lengths: {listed}.")
     if lengths == {0}:
         raise ValueError(f"{name} is empty: its leaves have no rows.")
+    return lengths.pop()
 
 
-def clean_data(data: PyTree, dtype: jnp.dtype, name: str = "data") -> PyTree:
+def clean_data(data: PyTree, dtype: jnp.dtype, name: str = "data", first_row: int = 0) -> PyTree:
     """The data as finite device arrays, with floating-point leaves in the weights' type."""
     same_length(data, name)
-    leaves = [_clean_leaf(path, leaf, dtype) for path, leaf in _named_leaves(data, name).items()]
+    leaves = [_clean_leaf(*leaf, dtype, first_row) for leaf in _named_leaves(data, name).items()]
     return jax.tree.unflatten(jax.tree.structure(data), leaves)
 
 
@@ -90,7 +103,7 @@ def like(data: PyTree, other: PyTree, name: str, dtype: jnp.dtype) -> PyTree:
     return other
 
 
-def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype) -> jax.Array:
+def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype, first_row: int) -> jax.Array:
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf
     values = np.asarray(leaf)
@@ -109,7 +122,8 @@ def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype) -> jax.Array:
         bad = ~np.isfinite(stored) if floating else stored != values
         where = np.unravel_index(bad.argmax(), bad.shape)
         overflow = f", which {array.dtype} cannot hold" if np.isfinite(values[where]) else ""
-        raise ValueError(f"{path} has {spell(values[where])} in row {where[0]}{overflow}.")
+        row = first_row + where[0]
+        raise ValueError(f"{path} has {spell(values[where])} in row {row}{overflow}.")
     return array
 
 

@@ -6,7 +6,7 @@ import jax
 
 
 def require(needed: float, what: str, fix: str, host: bool = False) -> None:
-    available = _host_capacity() if host else _device_capacity()
+    available = _host_capacity() if host else device_capacity()
     if needed > available:
         raise MemoryError(
             f"{what} would need about {needed / 2**30:,.1f} GiB of memory, and the "
@@ -14,7 +14,7 @@ def require(needed: float, what: str, fix: str, host: bool = False) -> None:
         )
 
 
-def _device_capacity() -> float:
+def device_capacity() -> float:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or _host_capacity()
 
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslt.data import trees
+from jslt.data import masks, models, trees
 from jslt.data.trees import PyTree, pytree_dataclass, static
 
-Weights = dict[str, jax.Array]  # the sampled leaves, by their path in the user's tree
+Weights = dict[str, jax.Array]  # what is sampled of each leaf, by its path in the user's tree
 
 
 @pytree_dataclass
@@ -17,63 +17,85 @@ class Frozen:
     """What is left of a parameter tree when the sampled weights are taken out."""
 
     arrays: dict[str, jax.Array]
+    picks: dict[str, jax.Array]  # flat indices into those arrays that are sampled in part
     objects: tuple[tuple[str, Any], ...] = static()
     paths: tuple[str, ...] = static()
     structure: Any = static()
+    graph: Any = static()
 
     def merge(self, weights: Weights) -> PyTree:
         leaves = dict(self.objects) | self.arrays | weights
-        return self.structure.unflatten(leaves[path] for path in self.paths)
+        for path, picks in self.picks.items():
+            whole = self.arrays[path]
+            flat = whole.ravel().at[picks].set(weights[path], unique_indices=True)
+            leaves[path] = flat.reshape(whole.shape)
+        tree = self.structure.unflatten(leaves[path] for path in self.paths)
+        return models.put_together(tree, self.graph)
+
+    def extract(self, tree: PyTree, like: Weights) -> Weights:
+        """The sampled part of another tree that is shaped like the parameters."""
+        flat = self.structure.flatten_up_to(models.take_apart(tree)[0])
+        leaves = {path: leaf for path, leaf in zip(self.paths, flat, strict=True) if path in like}
+        for path, leaf in leaves.items():
+            if (shape := np.shape(leaf)) != (own := (like | self.arrays)[path].shape):
+                raise ValueError(f"{path} has shape {own}, and the vector's has {shape}.")
+        return leaves | {path: jnp.ravel(leaves[path])[picks] for path, picks in self.picks.items()}
 
 
 def split(params: PyTree, mask: PyTree = None) -> tuple[Weights, Frozen]:
-    """Take out the floating-point arrays that the mask selects, as float32 or better.
+    """Take out the trained floating-point weights that the mask selects, as float32 or better.
 
     Python floats are settings, as in Equinox modules, unless the tree has no other weights.
     """
-    flat, structure = jax.tree.flatten_with_path(params)
+    tree, graph = models.take_apart(params)
+    flat, structure = jax.tree.flatten_with_path(tree)
     leaves = {f"params{jax.tree_util.keystr(path)}": leaf for path, leaf in flat}
+    about = dict(zip(leaves, models.describe(tree), strict=True))
     for path, leaf in leaves.items():
-        if _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+        if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
             raise ValueError(f"{path} is complex. Pass its real and imaginary parts as two leaves.")
+        if type(leaf) in (int, float) and not about[path].trained:
+            leaves[path] = np.asarray(leaf)  # a step counter must not compile anew as it counts
 
-    floating = [path for path, leaf in leaves.items() if _is_floating_array(leaf) and leaf.size]
-    floating = floating or [path for path, leaf in leaves.items() if isinstance(leaf, float)]
+    # In an NNX model, a bare array is a constant: its weights are in `Param` boxes.
+    trained = [p for p in leaves if about[p].trained and (graph is None or p.endswith(".value"))]
+    floating = [path for path in trained if is_floating_array(leaves[path]) and leaves[path].size]
+    floating = floating or [path for path in trained if isinstance(leaves[path], float)]
     if not floating:
         raise ValueError("params has no floating-point leaf, so there is nothing to sample.")
-    selected = dict(zip(leaves, _flatten_mask(mask, params), strict=True))
-    weights = {path: trees.widen(leaves[path]) for path in floating if selected[path]}
+
+    if (selection := masks.as_selection(mask)) is not None:
+        flags = selection.flags([(about[path].name, np.shape(leaves[path])) for path in floating])
+    elif graph is None or mask is None:
+        flags = list(map(dict(zip(leaves, masks.broadcast(mask, tree), strict=True)).get, floating))  # type: ignore[arg-type]
+    else:
+        names = [leaf.name for leaf in models.describe(params)]
+        by_name = dict(zip(names, masks.broadcast(mask, params), strict=True))
+        flags = [by_name[about[path].name] for path in floating]
+
+    weights, picks = {}, {}
+    for path, on in zip(floating, flags, strict=True):
+        if on.all():
+            weights[path] = trees.widen(leaves.pop(path))
+        elif on.any():
+            picks[path] = jnp.asarray(np.flatnonzero(np.broadcast_to(on, leaves[path].shape)))
+            weights[path] = trees.widen(leaves[path]).ravel()[picks[path]]
     if not weights:
-        raise ValueError("mask selects nothing: it is True at no floating-point leaf of params.")
+        raise ValueError("mask selects nothing: it is True at no trained weight of params.")
 
-    rest = {path: leaf for path, leaf in leaves.items() if path not in weights}
     arrays = {
-        path: trees.widen(leaf) if _is_floating_array(leaf) else jnp.asarray(leaf)
-        for path, leaf in rest.items()
-        if _is_array(leaf)
+        path: trees.widen(leaf) if is_floating_array(leaf) else jnp.asarray(leaf)
+        for path, leaf in leaves.items()
+        if is_array(leaf)
     }
-    objects = tuple((path, leaf) for path, leaf in rest.items() if path not in arrays)
-    return weights, Frozen(arrays, objects, tuple(leaves), structure)
+    objects = tuple((path, leaf) for path, leaf in leaves.items() if path not in arrays)
+    return weights, Frozen(arrays, picks, objects, tuple(about), structure, graph)
 
 
-def _flatten_mask(mask: PyTree, params: PyTree) -> list[bool]:
-    """One flag for each leaf of params."""
-    try:
-        flags = jax.tree.leaves(jax.tree.broadcast(True if mask is None else mask, params))
-    except ValueError as error:
-        raise ValueError(
-            f"mask does not fit params: it must be the same tree, or a prefix of it. {error}"
-        ) from None
-    for flag in flags:
-        if np.shape(flag) != () or np.asarray(flag).dtype != bool:
-            raise ValueError(f"mask must hold one True or False for each leaf, not {flag!r}.")
-    return [bool(flag) for flag in flags]
-
-
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     numpy_numbers = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSU"
     return numpy_numbers or isinstance(leaf, jax.Array)
 
 
-def _is_floating_array(leaf: Any) -> bool:
-    return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+def is_floating_array(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)

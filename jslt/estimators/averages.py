@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from blackjax.diagnostics import effective_sample_size, potential_scale_reduction
 
@@ -51,6 +52,13 @@ def average(series: np.ndarray) -> Measurement:
     size, _ = _diagnose(_halves((means - mean) / scale))
     # Stuck chains can fool the estimate into exceeding their length.
     return Measurement(mean, scale / math.sqrt(np.clip(float(size), 1, means.size)))
+
+
+def traced_average(series: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`average` for compiled code, of a short series that is in blocks already."""
+    mean, scale = series.mean(), series.std(ddof=1)
+    size = jnp.nan_to_num(effective_sample_size((series - mean) / scale), nan=1)
+    return mean, scale / jnp.sqrt(size.clip(1, series.size))
 
 
 def r_hat(series: np.ndarray) -> float:

@@ -10,6 +10,7 @@ from jslt.estimators.averages import Measurement, average, blocks, r_hat
 from jslt.estimators.traces import Traces, between, heat_in_energy, stretched
 
 BURN_IN = 0.5  # the share of the run that is dropped
+SHORT_BURN_INS = (1 / 8, 1 / 4)  # for runs that start tuned, and are seen to have settled by then
 HEAT_DOUBT = 0.2  # the share of the heat correction that may be wrong, off a quadratic
 VAGUE = 0.1  # a virial ratio with a larger error than this is no evidence of equilibrium
 FAR = 1000.0  # squared travel, in thermal widths, beyond which a steady estimate is believed
@@ -28,6 +29,7 @@ class Setup:
     epsilon: float  # of the floating-point type
     adjusted: bool  # a Metropolis test removes all bias
     accounted_for: bool  # the heat formula covers all bias on a quadratic
+    pretuned: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +43,12 @@ class Diagnostics:
     rounding_error: float
     heat: float  # what was subtracted from the mean energy
     data_share: float  # of the curvature, against the localization's, where the loss varies
-    drift: Measurement  # the second half of the run less the quarter before it
+    drift: Measurement  # the second half of the run less the stretch before it
     virial_ratio: Measurement  # E[(w − ŵ)·∇U] / d: one at equilibrium
     explored: bool  # at equilibrium, or steady although the chains have travelled far
     r_hat: float
     effective_draws: float
+    burn_in: float  # the share of the run that was dropped
 
     @property
     def stderr(self) -> float:
@@ -61,8 +64,9 @@ class Diagnostics:
 def local_learning_coefficient(
     record: Traces, setup: Setup, mode_error: float, rounding: float
 ) -> tuple[float, Diagnostics]:
-    kept = Traces(*(between(series, BURN_IN) for series in record))
-    earlier = Traces(*(between(series, BURN_IN / 2, BURN_IN) for series in record))
+    shorter = SHORT_BURN_INS if setup.pretuned else ()
+    burn_in = next((share for share in shorter if _has_settled(record, share)), BURN_IN)
+    kept = _part(record, burn_in)
     virial = average(kept.virial - 2 * stretched(kept.heat, kept.virial.shape[1]))
     deficit = setup.dimension - virial.value
     data_share = _data_share(kept, setup.prior_energy)
@@ -76,8 +80,10 @@ def local_learning_coefficient(
             energy -= weight * (part.virial - 2 * stretched(part.heat, draws) - setup.dimension)
         return average(energy)
 
-    estimate, before = corrected(kept), corrected(earlier)
-    drift = Measurement(estimate.value - before.value, math.hypot(estimate.stderr, before.stderr))
+    estimate = corrected(kept)
+    late = estimate if burn_in == BURN_IN else corrected(_part(record, BURN_IN))
+    before = corrected(_part(record, min(burn_in, BURN_IN / 2), BURN_IN))
+    drift = Measurement(late.value - before.value, math.hypot(late.stderr, before.stderr))
 
     # Directions that are short of equilibrium owe the virial one each, and hold the distance.
     owed = deficit - 2 * virial.stderr - 2 * setup.precision * abs(estimate.value)
@@ -111,14 +117,28 @@ def local_learning_coefficient(
         explored=bool(owed <= excused),
         r_hat=r_hat(kept.energy),
         effective_draws=float(kept.energy.var()) / raw.stderr**2 if raw.stderr else 0.0,
+        burn_in=burn_in,
     )
 
 
+def _part(record: Traces, start: float, stop: float = 1.0) -> Traces:
+    return Traces(*(between(series, start, stop) for series in record))
+
+
+def _has_settled(record: Traces, share: float) -> bool:
+    """Whether the stretch before `share` is like the last half, also in how far the chains are."""
+    early, late = _part(record, share / 2, share), _part(record, BURN_IN)
+    first, last = average(early.energy), average(late.energy)
+    # Spread is the slowest thing to settle, so no noise excuses a shortfall in it.
+    spread_out = (early.distance**2).mean() > 0.9 * (late.distance**2).mean()
+    return bool(spread_out and abs(first.value - last.value) < 3 * math.hypot(first[1], last[1]))
+
+
 def baseline_free_estimates(
-    record: Traces, value: float, heat: float
+    record: Traces, value: float, found: Diagnostics
 ) -> tuple[Measurement, Measurement]:
     """λ from the variance and from two temperatures. Heat scales both as temperature squared."""
-    energy, noise = between(record.energy, BURN_IN), between(record.energy_noise, BURN_IN)
+    (energy, noise, *_), heat = _part(record, found.burn_in), found.heat
     cooling = (value / (value + heat)) ** 2 if value > 0 and heat > 0 else 1.0
 
     def cooled(raw: Measurement) -> Measurement:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from jslt.estimators.averages import Measurement
-from jslt.estimators.verdict import Problem
+from jslt.estimators.verdict import INTERRUPTED, Problem
 
 Table = list[tuple[str, ...]]
 
@@ -75,6 +75,12 @@ class Result:
         body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in self._rows())
         notes = tagged("div", [*self._notes(), *(f"⚠ {problem}" for problem in self.problems)])
         return f"<b>{html.escape(self.headline)}</b><table>{body}</table>{notes}"
+
+
+def problems_of(parts: Mapping[str, Result], cut_short: bool = False) -> tuple[Problem, ...]:
+    """The problems of a result's parts, each naming its part."""
+    named = [problem.of(name) for name, part in parts.items() for problem in part.problems]
+    return tuple(dict.fromkeys(named + [INTERRUPTED] * cut_short))
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jslt.estimators.averages import Measurement
-from jslt.estimators.llc import BURN_IN, Diagnostics
+from jslt.estimators.llc import Diagnostics
 from jslt.estimators.traces import Traces, between
 
 LEAST_EFFECTIVE_DRAWS = 50
@@ -40,7 +40,7 @@ LASTING = {"overheated", "localization dominates", "rounding", "mode not found"}
 
 def judge(record: Traces, value: float, found: Diagnostics, precision: float) -> Iterator[Problem]:
     allowed = precision * abs(value)
-    energy = between(record.energy, BURN_IN)
+    energy = between(record.energy, found.burn_in)
     longer = "Raise max_steps, or the step size if you set one."
 
     spreads = energy.std(axis=1)
@@ -111,7 +111,7 @@ def rounding(error: float) -> Problem:
     return Problem(
         "rounding",
         f"Floating-point rounding may shift the estimate by {error:.2g}.",
-        "Take any large constant out of the loss or the weights, or work in float64.",
+        "Take any large constant out of the loss or the weights, or compute in a wider type.",
     )
 
 
@@ -168,6 +168,22 @@ def out_of_products(products: int) -> Problem:
     )
 
 
+def probes_unsettled(error: float, precision: float, draws: int) -> Problem:
+    cause = f"The run ended after {draws:,} draws, too soon for the probes to be judged."
+    if precision < error < math.inf:
+        cause = (
+            f"The run ended after {draws:,} draws at a typical error of {100 * error:.2g}%, not "
+            f"the {100 * precision:.2g}% asked for."
+        )
+    return Problem(
+        "out of steps", cause, "Raise max_steps or localization, or ask for less precision."
+    )
+
+
+def not_measured(error: Exception) -> Problem:
+    return Problem("not measured", str(error), "The other checkpoints are not affected.")
+
+
 def missed_basin(share: float) -> Problem:
     return Problem(
         "missed basin",
@@ -210,5 +226,10 @@ NOT_ASYMPTOTIC = Problem(
     "not asymptotic",
     "The curve bends in a way that no λ and m explain.",
     "Leave out the smallest sizes, or any beyond which another basin takes over.",
+)
+PROBES_DIVERGED = Problem(
+    "diverged",
+    "A chain or an observable left the finite numbers while the probes were read.",
+    "Raise localization, or lower the step size if you set one.",
 )
 INTERRUPTED = Problem("interrupted", "The run was stopped by Ctrl-C.", "Let it finish.")

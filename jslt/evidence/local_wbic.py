@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jslt.data import batches, checks, trees
+from jslt.data import checks, trees
 from jslt.data.losses import LossFn, per_example
 from jslt.data.trees import PyTree
+from jslt.estimators.results import problems_of
 from jslt.estimators.verdict import INTERRUPTED
 from jslt.evidence.questions import checked_sizes
 from jslt.evidence.wbic import WBICCurve, WBICEstimate
@@ -45,6 +46,8 @@ def local_wbic_curve(
     All sizes share one localization: by default, the one chosen for the largest.
     """
     asked = checked_sizes(sizes, _rows(data, settings), 2).tolist()
+    if any(map(checks.is_source, jax.tree.leaves(data))):
+        raise ValueError("local_wbic_curve needs arrays. On a source, use estimate_local_wbic.")
     slots = np.arange(max(asked))
     found: dict[int, WBICEstimate] = {}
     weighted = Partial(_weighted, trees.as_pytree(loss_fn))
@@ -64,10 +67,9 @@ def local_wbic_curve(
         settings["localization"], found[size] = estimate.localization, _as_wbic(estimate, size)
         if INTERRUPTED in estimate.problems:
             break
-    problems = [p.of(f"n = {size:,}") for size, e in found.items() for p in e.problems]
-    if len(found) < len(set(asked)):
-        problems.append(INTERRUPTED)
-    return WBICCurve(tuple(problems), tuple(found[size] for size in asked if size in found))
+    named = {f"n = {size:,}": estimate for size, estimate in found.items()}
+    problems = problems_of(named, cut_short=len(found) < len(set(asked)))
+    return WBICCurve(problems, tuple(found[size] for size in asked if size in found))
 
 
 @trees.pytree_dataclass
@@ -83,8 +85,7 @@ def _weighted(loss_fn: LossFn, params: PyTree, batch: _Rows) -> jax.Array:
 def _rows(data: PyTree, settings: dict[str, Any]) -> int:
     if data is None or "nbeta" in settings:
         raise ValueError("WBIC sets nbeta to n / log n, so it needs data and takes no nbeta.")
-    checks.same_length(data)
-    return batches.row_count(data)
+    return checks.same_length(data)
 
 
 def _as_wbic(llc: LLCEstimate, size: int) -> WBICEstimate:

@@ -10,7 +10,6 @@ from jslt.curvature.operators import Curvature
 from jslt.data import batches, checks, trees
 from jslt.data.losses import LossFn, per_example
 from jslt.data.trees import PyTree
-from jslt.tuning.programs import make_room
 from jslt.tuning.target import BATCH_ACTIVATIONS, STEP_ROWS, prepare
 
 Predict = Callable[[PyTree, PyTree], PyTree]  # (params, batch) -> outputs
@@ -26,7 +25,6 @@ def hessian(
 ) -> Curvature:
     """The Hessian of the mean loss over all rows. The arguments are those of `estimate_llc`."""
     batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
-    make_room((trees.as_pytree(loss_fn), params, data), (repr(mask), None, batch_size))
     target = prepare(loss_fn, params, data, mask, 1.0, batch_size)
     posterior = dataclasses.replace(target.posterior, baseline=None)
     most = batch_size or min(STEP_ROWS, max(BATCH_ACTIVATIONS // 16 // target.activations, 1))

@@ -46,7 +46,7 @@ class DimensionReport(Result):
         return f"Dimensions in use  {self._verdict}"
 
     def _rows(self) -> Table:
-        notes = {"LLC": f"nbeta = {self.llc.nbeta:.4g}, localization = {self.llc.localization:.4g}"}
+        notes = {"LLC": self.llc.question}
         if self.rank:
             notes["Hessian rank / 2"] = f"eigenvalues above {self.rank.threshold:.3g}"
         if self.effective:

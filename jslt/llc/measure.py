@@ -45,8 +45,13 @@ class Measurer:
         )
         self.baseline = Baseline(run, on_pass=lambda: report("descending to the mode", None))
         self.windows: list[Traces] = []
+        self.keep_chains = False  # for a caller that will run them on
 
-    def measure(self) -> LLCEstimate:
+    def measure(self, tuning: dict[str, Any] | None = None) -> LLCEstimate:
+        """With an earlier run's `tuning`, less of this one may be needed as burn-in."""
+        if tuning:
+            self.run.adopt(tuning)
+            self.setup = dataclasses.replace(self.setup, pretuned=True)
         try:
             # A first guess at the answer's size; `refine` makes up for one that was too large.
             self.baseline.find(self.precision * max(self.target.dimension / 5000, 0.02))
@@ -104,7 +109,7 @@ class Measurer:
         count = min(math.ceil(self.run.ensemble.chains / 8), 8)
         lowest = self.windows[-1].energy.mean(axis=1).argsort()[:count].tolist()
         positions = [self.run.position_of(chain) for chain in lowest]
-        if final:
+        if final and not self.keep_chains:
             self.run.release()
         for chain, position in zip(lowest, positions, strict=True):
             if drop := self.baseline.drop_below(position, self._allowed(estimate)):
@@ -119,7 +124,7 @@ class Measurer:
         value, found = local_learning_coefficient(
             record, self.setup, baseline.mode.error, baseline.rounding()
         )
-        free = baseline_free_estimates(record, value, found.heat)
+        free = baseline_free_estimates(record, value, found)
         problems = list(verdict.judge(record, value, found, self.precision))
         measured = Measurement(value, found.stderr)
         done = min(abs(self.precision * value / found.stderr), 1.0) ** 2 if found.stderr else 0.0

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jslt.data import memory, trees
+from jslt.data.streams import Stream
 from jslt.samplers.protocol import Sampler, batch_rows
 from jslt.tuning.ensemble import Ensemble
 from jslt.tuning.exact import ExactRun
@@ -19,7 +20,6 @@ from jslt.tuning.target import DENSE_LIMIT, LARGE, Target
 
 SMALL = 2**19  # rows × numbers a row, up to which exact HMC beats minibatches
 COPIES = 8  # of the weights, that a chain may hold
-HEAT_PER_PRECISION = 3.0  # so that the doubt about the heat takes 60% of the error allowed
 
 
 def plan_run(
@@ -27,7 +27,7 @@ def plan_run(
     key: jax.Array,
     thermal_width: float,
     *,
-    precision: float,
+    heat_share: float,
     max_steps: int | None,
     chains: int | None,
     minibatches: bool,
@@ -36,20 +36,20 @@ def plan_run(
     """`minibatches` says that the user asked for batches smaller than the data."""
     on_cpu, dimension = jax.default_backend() == "cpu", target.dimension
     row_work = max(dimension, target.activations)
-    exact = (
-        sampler is None
-        and not minibatches
-        and dimension <= DENSE_LIMIT
-        and target.rows * row_work <= SMALL
-    )
+    small = dimension <= DENSE_LIMIT and not isinstance(target.posterior.data, Stream)
+    exact = sampler is None and not minibatches and small and target.rows * row_work <= SMALL
     if exact:
         target.batch_size = target.rows
     if sampler is not None and hasattr(sampler, "batch_size"):
         sampler = dataclasses.replace(sampler, batch_size=target.batch_size)  # type: ignore[type-var]
     rows = target.batch_size if sampler is None else batch_rows(sampler, target.posterior)
+    if isinstance(target.posterior.data, Stream) and rows > target.batch_size:
+        raise ValueError(
+            f"{type(sampler).__name__} needs all the data at once, and it is streamed."
+        )
 
     # Tiny gradients cost less than their dispatch, so many chains share one.
-    tiny = exact or (sampler is not None and dimension <= DENSE_LIMIT and rows * row_work <= SMALL)
+    tiny = exact or (sampler is not None and small and rows * row_work <= SMALL)
     if tiny:
         chains = chains or int(np.clip(2 ** int(np.log2(SMALL / (rows * row_work))), 8, 256))
         group = chains // 2 if on_cpu and chains % 2 == 0 else chains
@@ -72,4 +72,4 @@ def plan_run(
     if sampler is not None:
         return Run(Frame(target, thermal_width), ensemble, sampler, max_steps)
     frame = (WhitenedFrame if dimension <= DENSE_LIMIT else Frame)(target, thermal_width)
-    return LangevinRun(frame, ensemble, max_steps, min(HEAT_PER_PRECISION * precision, 0.15))
+    return LangevinRun(frame, ensemble, max_steps, heat_share)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from jslt.estimators.averages import Measurement
-from jslt.estimators.llc import Diagnostics
+from jslt.estimators.llc import BURN_IN, Diagnostics
 from jslt.estimators.results import Estimate, Table
 from jslt.estimators.traces import Traces
 from jslt.samplers.protocol import Sampler
@@ -45,13 +45,27 @@ class LLCEstimate(Estimate):
         return self.settings.localization
 
     @property
+    def center_loss(self) -> float:
+        """The mean loss at the parameters as they were given."""
+        return self.loss + self.descent / self.nbeta
+
+    @property
+    def question(self) -> str:
+        return f"nbeta = {self.nbeta:.4g}, localization = {self.localization:.4g}"
+
+    @property
+    def burn_in(self) -> float:
+        """The share of the traces that the estimate leaves out."""
+        return BURN_IN if self.diagnostics is None else self.diagnostics.burn_in
+
+    @property
     def headline(self) -> str:
         return f"LLC = {self.measurement}  {self._verdict}   d/2 = {self.dimension / 2:,.10g}"
 
     def _rows(self) -> Table:
         used = self.settings
         return [
-            ("question", f"nbeta = {used.nbeta:.4g}, localization = {used.localization:.4g}"),
+            ("question", self.question),
             ("descent", f"{self.descent:.3g}"),
             ("from variance", str(self.from_variance)),
             ("two temperatures", str(self.from_two_temperatures)),

@@ -1,12 +1,15 @@
 """The posterior, and the three ways to build one."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 from jax.tree_util import Partial
 
 from jslt.data import batches, checks, trees
 from jslt.data.losses import LossFn, per_example
+from jslt.data.streams import Stream
 from jslt.data.trees import PyTree, Scalar, pytree_dataclass
 from jslt.posteriors.priors import Prior, localizing_prior
 
@@ -35,6 +38,12 @@ class Posterior:
         """The losses of the given rows (all by default), less their baseline."""
         losses = per_example(self.loss_fn, params, batches.take(self.data, rows))
         return losses if self.baseline is None else losses - batches.take(self.baseline, rows)
+
+    def expecting(self, rows: Callable[[], jax.Array | None]) -> "Posterior":
+        """Tell streamed data which rows will be wanted after the next ones."""
+        if not isinstance(self.data, Stream):
+            return self
+        return dataclasses.replace(self, data=self.data.expecting(rows()))
 
 
 def log_posterior(loss_fn: LossFn, prior: Prior, data: PyTree) -> Posterior:
@@ -67,9 +76,7 @@ def local_posterior(
 
 
 def _rows(data: PyTree) -> int:
-    if data is not None:
-        checks.same_length(data)
-    return batches.row_count(data)
+    return 1 if data is None else checks.same_length(data)
 
 
 def _build(loss_fn: LossFn, prior: Prior, data: PyTree, nbeta: Scalar) -> Posterior:

@@ -3,7 +3,7 @@
 The energy is E = nβ L, and the potential is U = E − log prior.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,11 +72,17 @@ def accumulate(
     count = jnp.minimum(count, per_pass)
     share = jnp.where(exact, batch_size / n, 1 / count).astype(trees.dtype(position))
 
+    def following(index: jax.Array) -> jax.Array:
+        after_last = 0 if posterior.data.upcoming is None else posterior.data.upcoming
+        drawn: Any = batches.random_rows(key, posterior.data, batch_size, index)
+        return jnp.where(index < count, drawn, after_last)
+
     def add_batch(index: jax.Array, sums: tuple[Reading, PyTree]) -> tuple[Reading, PyTree]:
         drawn = batches.random_rows(key, posterior.data, batch_size, index)
         assert drawn is not None
         rows = jnp.where(exact, batches.ordered_rows(batch_size, index), drawn)
-        reading, gradient = loss_gradient(posterior, position, rows, keep=rows < n)
+        ahead = posterior.expecting(lambda: following(index + 1))
+        reading, gradient = loss_gradient(ahead, position, rows, keep=rows < n)
         return trees.add(sums[0], share, reading), trees.add(sums[1], weight * share, gradient)
 
     zero = jnp.zeros_like(share)

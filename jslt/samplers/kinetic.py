@@ -37,6 +37,12 @@ class KineticLangevin:
     def step(
         self, key: jax.Array, state: KineticState, posterior: Posterior
     ) -> tuple[KineticState, Info]:
+        return self.move(key, state, posterior, 1.0)
+
+    def move(
+        self, key: jax.Array, state: KineticState, posterior: Posterior, noise: Scalar
+    ) -> tuple[KineticState, Info]:
+        """A step with its noise scaled. With none, it is gradient descent with momentum."""
         position, momentum = state
         h, damping = self.step_size, self.step_size * self.friction
         reading, kicked = accumulate(
@@ -45,7 +51,7 @@ class KineticLangevin:
         kicked = trees.add(kicked, h, jax.grad(posterior.prior.log_prob)(position))
         momentum = trees.add(
             trees.scale(jnp.exp(-damping), kicked),
-            jnp.sqrt(-jnp.expm1(-2 * damping)),
+            noise * jnp.sqrt(-jnp.expm1(-2 * damping)),
             bits.near_normal(key, position),
         )
         moved = KineticState(trees.add(position, h / 2, trees.add(kicked, 1.0, momentum)), momentum)

@@ -6,10 +6,14 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jslt.chains.probes import roughness
 from jslt.data.trees import PyTree
+from jslt.posteriors.builders import Posterior
 from jslt.tuning.faults import explain_bad_gradient
 from jslt.tuning.mode import BadGradientError, Mode, find_mode
+from jslt.tuning.programs import program
 from jslt.tuning.runs import Run
+from jslt.tuning.target import every_loss
 
 MOST_PASSES = 5000
 
@@ -22,6 +26,7 @@ class Baseline:
         self.mode = Mode(run.frame.origin, 0.0, math.inf, math.inf, 0)
         self.center_energy = 0.0
         self.refinable = True
+        self.roughness = 0.0
 
     @property
     def loss(self) -> float:
@@ -35,6 +40,7 @@ class Baseline:
 
     def find(self, tolerance: float) -> None:
         """Move the run's origin, and the rows' baseline losses, from the centre to the mode."""
+        self.roughness = self._roughness()
         try:
             mode = self._descend(self.mode.position, tolerance, self.run.steps_left / 4)
         except BadGradientError:
@@ -46,6 +52,7 @@ class Baseline:
             self.mode = Mode(
                 self.run.frame.origin, 0.0, mode.potential - mode.energy, mode.error, 0
             )
+            self.roughness = self._roughness()
 
     def refine(self, tolerance: float) -> bool:
         """Search on if the answer turns out to need a more exact mode; say whether it did."""
@@ -78,7 +85,15 @@ class Baseline:
         return (
             self.target.nbeta * grid / math.sqrt(12 * averaged)
             + float(jitter) / 24 / self.run.frame.thermal_width**2
+            + self.roughness
         )
+
+    def _roughness(self) -> float:
+        target, at = self.target, self.run.frame.weights(self.mode.position)
+        if not target.half_epsilon:
+            return 0.0
+        rough = _roughness(target.posterior, at, target.half_epsilon, target.batch_size)
+        return target.nbeta * float(rough)
 
     def _descend(self, start: PyTree, tolerance: float, steps: float) -> Mode | None:
         """None if `steps` a chain do not pay for one pass over the data."""
@@ -100,3 +115,8 @@ class Baseline:
         )
         target.gradients += mode.passes * target.per_pass
         return mode
+
+
+@program(static_argnames="batch_size")
+def _roughness(posterior: Posterior, at: PyTree, epsilon: float, batch_size: int) -> jax.Array:
+    return roughness(lambda weights: every_loss(posterior, weights, batch_size), at, epsilon)

@@ -30,6 +30,7 @@ class ExactRun(SteeredRun):
     frame: WhitenedFrame
     sampler: HMC
     hessian_sites = 8
+    learnt = ("sampler", "variances")
 
     def __init__(self, frame: WhitenedFrame, ensemble: Ensemble, max_steps: int) -> None:
         super().__init__(frame, ensemble, HMC(0.5, 4, warmup=0), max_steps)
@@ -57,13 +58,19 @@ class ExactRun(SteeredRun):
         self._steer(float(np.nan_to_num(info.acceptance).mean()), positions)
         return window
 
+    def hold(self) -> None:
+        self.sampler = dataclasses.replace(self.sampler, integration_steps=self._longest())
+
+    def _longest(self) -> int:
+        span = math.ceil(3 * math.sqrt(self.variances.max()) / self.sampler.step_size)
+        return min(max(span, 2), LONGEST_TRAJECTORY)
+
     def _next_length(self) -> int:
         """Long trajectories cross the flat directions, and short ones redraw the energy for less.
 
         The lengths are a factor of four apart, and each gets an equal share of the gradients.
         """
-        longest = math.ceil(3 * math.sqrt(self.variances.max()) / self.sampler.step_size)
-        lengths = np.clip(longest, 2, LONGEST_TRAJECTORY) // 4 ** np.arange(len(self.spent))
+        lengths = self._longest() // 4 ** np.arange(len(self.spent))
         if self.windows < OPENING:
             return int(lengths[0])
         usable = max(int((lengths >= SHORTEST_TRAJECTORY).sum()), 1)

@@ -23,12 +23,7 @@ def check_losses_are_finite(posterior: Posterior) -> None:
 
 
 def check_rows_are_independent(posterior: Posterior, center: Weights, batch_size: int) -> None:
-    n = batches.row_count(posterior.data)
-    if n == 1:
-        return
-    rows = np.linspace(0, n - 1, min(max(batch_size, 2), n, 8)).astype(np.int32)
-    usual, regrouped, tolerance = jax.device_get(_regrouped_losses(posterior, center, rows))
-    if not any(np.allclose(usual, x, rtol=0, atol=tolerance, equal_nan=True) for x in regrouped):
+    if not rows_are_independent(posterior, center, batch_size):
         raise ValueError(
             "An example's loss depends on the rest of its batch, so batches do not estimate one "
             "mean loss. The usual causes are batch norm or dropout in training mode, shapes that "
@@ -61,11 +56,12 @@ def _gradient(posterior: Posterior, weights: Weights, rows: jax.Array) -> Weight
     return loss_gradient(posterior, weights, rows)[1]
 
 
-@program()
-def _regrouped_losses(
-    posterior: Posterior, center: Weights, rows: jax.Array
-) -> tuple[jax.Array, list[jax.Array], jax.Array]:
-    """Losses of a few rows, what they may equal if each row stands alone, and how closely."""
+@program(static_argnames="batch_size")
+def rows_are_independent(posterior: Posterior, center: Weights, batch_size: int) -> jax.Array:
+    """Whether a few rows have the same losses in other company."""
+    if (n := batches.row_count(posterior.data)) == 1:
+        return jnp.array(True)
+    rows = jnp.asarray(np.linspace(0, n - 1, min(max(batch_size, 2), n, 8)), jnp.int32)
 
     def nudged(w: jax.Array) -> jax.Array:
         """Off the minimum, where the losses are more than rounding error."""
@@ -82,7 +78,10 @@ def _regrouped_losses(
         others = jnp.concatenate([rows[:1].repeat(len(rows) - half), rows[:half]])
         usual, regrouped = losses[:half], [posterior.losses(weights, others)[-half:]]
     rounding = max(4 * float(jnp.finfo(jnp.result_type(returned, 1.0)).eps), 1e-5)
-    return usual, regrouped, jnp.nan_to_num(rounding * jnp.abs(usual).max() + 1e-2 * losses.std())
+    tolerance = jnp.nan_to_num(rounding * jnp.abs(usual).max() + 1e-2 * losses.std())
+    return jnp.array(
+        [jnp.allclose(usual, x, 0, tolerance, equal_nan=True) for x in regrouped]
+    ).any()
 
 
 def in_row(posterior: Posterior, row: int) -> str:

@@ -1,7 +1,10 @@
 """The coordinates that chains move in: the weights themselves, or whitened ones."""
 
+from collections.abc import Callable
+
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jslt.data import trees
 from jslt.data.parameters import Weights
@@ -38,6 +41,11 @@ class Frame:
         """The prior's, in these coordinates."""
         return self.target.localization
 
+    @property
+    def to_weights(self) -> Callable[[PyTree], Weights]:
+        """`weights`, as a pytree that compiled code can take."""
+        return Partial(_unchanged)
+
     def weights(self, position: PyTree) -> Weights:
         return position
 
@@ -71,8 +79,16 @@ class WhitenedFrame(Frame):
     def least_curvature(self) -> float:
         return self.target.localization * np.linalg.norm(self.axes, -2) ** 2
 
+    @property
+    def to_weights(self) -> Callable[[PyTree], Weights]:
+        return self.coordinates
+
     def weights(self, position: PyTree) -> Weights:
         return _to_weights(self.coordinates, position)
+
+    def adopt(self, axes: np.ndarray) -> None:
+        self.axes = axes
+        self._upload()
 
     def move_origin(self, position: PyTree) -> None:
         self.anchor = self.weights(position)
@@ -111,6 +127,10 @@ class WhitenedFrame(Frame):
     def _upload(self) -> None:
         axes = jax.device_put(self.axes.astype(self.origin.dtype))
         self.coordinates = Coordinates(self.anchor, axes)
+
+
+def _unchanged(position: Weights) -> Weights:
+    return position
 
 
 @program()

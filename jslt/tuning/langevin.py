@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +10,17 @@ import numpy as np
 
 from jslt.chains.probes import GAUGE_GRADIENTS, Gauges
 from jslt.chains.run import Chains, advance
-from jslt.data.trees import PyTree
 from jslt.estimators.traces import Traces
 from jslt.posteriors.builders import Posterior
 from jslt.samplers.kinetic import KineticLangevin, KineticState
 from jslt.tuning.ensemble import Ensemble, chain_program, gather, unzip
 from jslt.tuning.frames import Frame, WhitenedFrame
 from jslt.tuning.runs import WINDOW
-from jslt.tuning.steered import SteeredRun
-from jslt.tuning.target import STEP_ROWS
+from jslt.tuning.steered import SteeredRun, copy_position
 
 STEP = 1.0  # times 1 / √(top curvature); the integrator is stable below 2
 DAMPING = (0.02, 0.5)  # the range of step size × friction
+STRONGEST = math.tanh(DAMPING[1] / 2)
 RETRIES = 12
 COOLINGS = 5
 
@@ -33,6 +33,7 @@ class LangevinRun(SteeredRun):
     """
 
     sampler: KineticLangevin
+    learnt = ("sampler", "energy", "spread")
 
     def __init__(self, frame: Frame, ensemble: Ensemble, max_steps: int, heat_share: float) -> None:
         sampler = KineticLangevin(frame.width / 4, 1 / frame.width, frame.target.batch_size)
@@ -47,8 +48,11 @@ class LangevinRun(SteeredRun):
 
     def start(self) -> None:
         super().start()
+        spread = self.spread
         self._calibrate()
         self.longest_step = 0.5 / math.sqrt(self.curvature)
+        if spread:  # another run has shown how far the chains go, and which step is safe there
+            self.longest_step, self.spread = float(self.sampler.step_size), spread
 
     def next_window(self) -> Traces | None:
         for _ in range(RETRIES):
@@ -56,7 +60,7 @@ class LangevinRun(SteeredRun):
             if affordable < 1:
                 return None
             self._steer(min(affordable, max(self.max_steps // (8 * WINDOW), 1)))
-            before = self.ensemble.map(_copy_position, (), self.states)
+            before = self.ensemble.map(copy_position, (), self.positions())
             window, gauges = self._attempt()
             if not self._blew_up(window, gauges):
                 break
@@ -73,6 +77,10 @@ class LangevinRun(SteeredRun):
             self.ceiling *= 2  # it was found in other coordinates
             self._calibrate()
         return window
+
+    def hold(self) -> None:
+        # No window will be redone, so keep further from the edge of stability.
+        self.sampler = dataclasses.replace(self.sampler, step_size=0.8 * self.sampler.step_size)
 
     def cool(self) -> bool:
         # The verdict reads the last half of the run, so a cooling shows once the run has doubled.
@@ -129,31 +137,32 @@ class LangevinRun(SteeredRun):
         step = min(
             STEP / math.sqrt(self.curvature), self.longest_step, self.ceiling, self.cool_step
         )
-        # Without noise, the best friction is the frequency of the chains' widest swings.
-        frequency = math.sqrt(self.target.dimension / self.spread) if self.spread else math.inf
-        damping = float(np.clip(step * frequency, *DAMPING))
-
-        # The heat is within its share when  batches × tanh(damping / 2) ≥ demand.
+        damping = float(best_damping(step, self.target.dimension, self.spread, np))
         demand = step**2 * self.noise / (8 * self.heat_share * max(self.energy, 0.5))
-        least = min(round(STEP_ROWS / self.target.batch_size), 8) or 1
-        per_pass = self.target.per_pass
+        least, per_pass = self.target.least_batches, self.target.per_pass
         most_batches = min(most_batches, 4 * int(self.sampler.batches))
         if per_pass <= min(most_batches, max(demand / math.tanh(damping / 2), least)):
             batches = per_pass
         else:
-            strongest = math.tanh(DAMPING[1] / 2)
-            batches = min(max(math.ceil(demand / strongest), least), most_batches)
-            if demand > batches * strongest:
-                step *= math.sqrt(batches * strongest / demand)
-            damping = max(damping, 2 * math.atanh(min(demand / batches, strongest)))
+            batches = min(max(math.ceil(demand / STRONGEST), least), most_batches)
+            step, damping = map(float, within_heat(step, damping, demand, batches, np))
         self.sampler = dataclasses.replace(
             self.sampler, step_size=step, friction=damping / step, batches=batches
         )
 
 
-@chain_program()
-def _copy_position(key: jax.Array, state: KineticState) -> PyTree:
-    return jax.tree.map(jnp.copy, state.position)
+def best_damping(step: Any, dimension: int, spread: Any, xp: Any) -> Any:
+    """Without noise, the best friction is the frequency of the chains' widest swings.
+
+    `xp` is NumPy or `jax.numpy`.
+    """
+    return xp.clip(step * dimension**0.5 / xp.maximum(spread**0.5, 1e-30), *DAMPING)
+
+
+def within_heat(step: Any, damping: Any, demand: Any, batches: int, xp: Any) -> tuple[Any, Any]:
+    """Raise the damping, and then cut the step, until  batches × tanh(damping / 2) ≥ demand."""
+    step = step / xp.sqrt(xp.maximum(demand / (batches * STRONGEST), 1))
+    return step, xp.maximum(damping, 2 * xp.arctanh(xp.minimum(demand / batches, STRONGEST)))
 
 
 @chain_program(donate=True)

@@ -11,6 +11,11 @@ Report = Callable[
 ]  # what is happening, and the share of the work done if it has changed
 
 
+def within(report: Report, part: str) -> Report:
+    """The same report, for one part of a longer job."""
+    return lambda text, done: report(f"{part}: {text}", done)
+
+
 @contextlib.contextmanager
 def reporter(show: bool | None) -> Iterator[Report]:
     """With `show=None`, progress appears in a terminal or a notebook, and not in a log."""
@@ -23,7 +28,7 @@ def reporter(show: bool | None) -> Iterator[Report]:
             SpinnerColumn(),
             BarColumn(20),
             TimeElapsedColumn(),
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
         )
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task("starting", total=1.0)

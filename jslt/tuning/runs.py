@@ -64,6 +64,16 @@ class Run:
         self.window_cost = self.steps - before
         return self.window(info, gauges, np.sqrt(gauges.spread))
 
+    def tuning(self) -> dict[str, Any]:
+        """What a run on nearby parameters can start from. It holds no weights."""
+        return {}
+
+    def adopt(self, tuning: dict[str, Any]) -> None:
+        """Before the start, take over another run's tuning."""
+
+    def hold(self) -> None:
+        """End the steering, and leave `sampler` fit to go on as it is."""
+
     def release(self) -> None:
         """End the run, and free the chains' memory."""
         self.states, self.stiffest = [], []

@@ -1,5 +1,6 @@
 """What the two self-tuning runs share: restarts, and updates of the preconditioner."""
 
+import copy
 import math
 from typing import Any
 
@@ -24,12 +25,22 @@ class SteeredRun(Run):
     windows = 0
     next_whitening = 1
     hessian_sites = 3
+    learnt: tuple[str, ...] = ("sampler",)  # the attributes that steering finds
+
+    def tuning(self) -> dict[str, Any]:
+        axes = self.frame.axes if isinstance(self.frame, WhitenedFrame) else None
+        return {name: copy.copy(getattr(self, name)) for name in self.learnt} | {"axes": axes}
+
+    def adopt(self, tuning: dict[str, Any]) -> None:
+        vars(self).update({name: tuning[name] for name in self.learnt})
+        if isinstance(self.frame, WhitenedFrame):
+            self.frame.adopt(tuning["axes"])
 
     def restart(self, positions: Groups) -> None:
         self.states = self.ensemble.map(_restart, (self.sampler, self.frame.posterior), positions)
 
     def start(self) -> None:
-        self.restart(self.ensemble.map(_copy, (self.frame.origin,)))
+        self.restart(self.ensemble.map(copy_position, (self.frame.origin,)))
 
     def whiten(self) -> bool:
         """Update a dense preconditioner, if one is due and the budget can spare the cost."""
@@ -59,7 +70,7 @@ class SteeredRun(Run):
 
 
 @chain_program()
-def _copy(key: jax.Array, position: PyTree) -> PyTree:
+def copy_position(key: jax.Array, position: PyTree) -> PyTree:
     return jax.tree.map(jnp.copy, position)
 
 

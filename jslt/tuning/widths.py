@@ -19,6 +19,7 @@ from jslt.tuning.target import Target
 OCTAVES = 60  # searches cover widths within a factor 2^60 of the weights' own size
 # Rises, in half nats a weight, at which a localization of that width stops mattering.
 NEGLIGIBLE, NEGLIGIBLE_ON_A_QUADRATIC = 1e4, 1e6
+LOOSE = 0.01  # the same, below which the loss can hold next to none of the weights
 
 
 class Ladder:
@@ -31,7 +32,8 @@ class Ladder:
         self.weight_size = norm / math.sqrt(target.dimension)
         self.unit = self.weight_size or 1.0
         losses = np.asarray(self.posterior.baseline)
-        self.resolution = 100 * np.finfo(losses.dtype).eps * target.nbeta * np.abs(losses).mean()
+        epsilon = max(100 * float(np.finfo(losses.dtype).eps), target.half_epsilon)
+        self.resolution = epsilon * target.nbeta * np.abs(losses).mean()
         self.probes: dict[float, list[float]] = {}
         self.first, self.bend = self._power_law()
 
@@ -72,6 +74,8 @@ class Ladder:
             wide = max(rung, self.bend)
             if self.rise(wide) >= self.half and self._is_convex(wide):  # the data can hold chains
                 rung = max(rung, self.bend + 4)
+            elif self.rise(wide) < LOOSE * self.half:  # nothing else keeps the model intact
+                rung = min(rung, self.bend)
             if not self.rise(rung) < NEGLIGIBLE * self.half:
                 rung = self._reaching(NEGLIGIBLE * self.half, rung)
         return float(f"{self.width(rung) ** -2:.2g}")

@@ -82,6 +82,13 @@ def _parser() -> argparse.ArgumentParser:
     add = _command(parsers, "llc", "a local learning coefficient", "params", "llc-trace")
     add("--nbeta", type=float, help="default: n / log n")
     add("--precision", type=float, help="relative standard error to stop at (default: 0.01)")
+    add(
+        "--checkpoints",
+        type=Path,
+        metavar="DIR",
+        help="a curve over a folder of Orbax checkpoints, at a default precision of 0.03",
+    )
+    add("--item", help="the part of a checkpoint to use, if it holds the model twice")
     _chain_options(add)
 
     add = _command(parsers, "wbic", "WBIC, global or local", "prior or params", "wbic")
@@ -150,6 +157,7 @@ def _output_options(add: Any) -> None:
 
 def _chain_options(add: Any) -> None:
     add("--localization", type=float, help="default: from the problem's scales, and reported")
+    add("--mask", action="append", metavar="PATTERN", help="sample only these weights; repeatable")
     add("--max-steps", type=int, help="the most gradients for each chain, tuning included")
     add("--chains", type=int)
     add("--batch-size", type=int)

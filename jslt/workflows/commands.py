@@ -12,9 +12,16 @@ from jslt.evidence.wbic import estimate_wbic, wbic_curve
 from jslt.geometry.dimension import effective_dimension
 from jslt.geometry.report import dimension_report
 from jslt.llc.estimate import estimate_llc
+from jslt.training.checkpoints import llc_over_checkpoints
 from jslt.workflows.problems import load_problem
 
-FUNCTIONS = (estimate_llc, free_energy_curve, temperature_curve, dimension_report)
+FUNCTIONS = (
+    estimate_llc,
+    free_energy_curve,
+    temperature_curve,
+    dimension_report,
+    llc_over_checkpoints,
+)
 SETTINGS = {name for f in FUNCTIONS for name in inspect.signature(f).parameters} - {"settings"}
 
 
@@ -26,7 +33,8 @@ def run(command: str, name: str, flags: dict[str, Any]) -> Result:
         listed = ", ".join(sorted(SETTINGS - {"key"}))
         raise ValueError(f"{name} has unknown keys {sorted(unknown)}. It may have: {listed}.")
 
-    function = _choose(command, set(flags), local or "prior" not in problem)
+    given = set(flags) | set(problem) & {"checkpoints"}
+    function = _choose(command, given, local or "prior" not in problem)
     taken = _arguments(function)
     if missing := taken & {"params", "prior"} - set(problem):
         raise ValueError(
@@ -47,11 +55,12 @@ def _choose(command: str, flags: set[str], local: bool) -> Callable[..., Result]
         return estimate_local_wbic if local else estimate_wbic
     if command == "dimension":
         return effective_dimension if "z" in flags else dimension_report
-    return estimate_llc
+    return llc_over_checkpoints if "checkpoints" in flags else estimate_llc
 
 
 def _arguments(function: Callable[..., Result]) -> set[str]:
     names = set(inspect.signature(function).parameters)
     if "settings" in names:  # which go to estimate_llc; WBIC has an nβ of its own
-        names |= _arguments(estimate_llc) - (set() if function is dimension_report else {"nbeta"})
+        own_nbeta = function in (estimate_local_wbic, local_wbic_curve)
+        names |= _arguments(estimate_llc) - ({"nbeta"} if own_nbeta else set())
     return names

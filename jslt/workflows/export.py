@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jslt.estimators.llc import BURN_IN
 from jslt.estimators.results import Result
 from jslt.estimators.traces import stretched
 from jslt.llc.result import LLCEstimate
@@ -31,7 +30,7 @@ def to_datatree(estimate: LLCEstimate) -> "xarray.DataTree":
         },
         coords={"chain": range(chains), "draw": range(draws)},
     )
-    first = int(BURN_IN * draws)
+    first = int(estimate.burn_in * draws)
     sampled = ["energy", "distance"]
     summary = {
         name: getattr(estimate, name) for name in ("value", "stderr", "nbeta", "localization")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from jslt.estimators.results import Result
 from jslt.llc.result import LLCEstimate
-from jslt.workflows import geometry_plots  # noqa: F401 (it registers its pictures)
+from jslt.workflows import geometry_plots, training_plots  # noqa: F401 (they register pictures)
 from jslt.workflows.curve_plots import draw
 from jslt.workflows.plots import new_figure, plot_diagnostics
 

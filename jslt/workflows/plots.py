@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jslt.estimators.llc import BURN_IN
 from jslt.estimators.traces import between, heat_in_energy, stretched
 from jslt.llc.result import LLCEstimate
 
@@ -38,7 +37,9 @@ def plot_diagnostics(estimate: LLCEstimate) -> "Figure":
     figure.suptitle(estimate.headline + (f"\n{names}" if names else ""))
     (trace, running), (travel, histogram) = figure.subplots(2, 2)
     trace.set(title="Energy of each chain", xlabel="draw", ylabel="nβ (L − L(ŵ))")
-    running.set(title="Running estimate (mean of the latest half)", xlabel="draw", ylabel="LLC")
+    running.set(
+        title="Running estimate (with the burn-in's share dropped)", xlabel="draw", ylabel="LLC"
+    )
     travel.set(title="Distance from the centre's mode", xlabel="draw", ylabel="‖w − ŵ‖")
     histogram.set(title="Energy after burn-in", xlabel="nβ (L − L(ŵ))", ylabel="density")
 
@@ -59,12 +60,12 @@ def plot_diagnostics(estimate: LLCEstimate) -> "Figure":
     cooled = energy - stretched(heat_in_energy(traces, share), draws)
     totals = np.append(0, cooled.mean(axis=0).cumsum())
     stops = np.arange(2, draws + 1, stride)
-    starts = (BURN_IN * stops).astype(int)
+    starts = (estimate.burn_in * stops).astype(int)
     running.plot(stops, (totals[stops] - totals[starts]) / (stops - starts), color="black")
 
     for axes in (trace, running, travel):
-        axes.axvspan(0, BURN_IN * draws, color="0.92", zorder=0, label="burn-in")
-    kept = between(energy, BURN_IN)
+        axes.axvspan(0, estimate.burn_in * draws, color="0.92", zorder=0, label="burn-in")
+    kept = between(energy, estimate.burn_in)
     if np.isfinite(estimate.value):
         histogram.hist(kept.ravel(), bins=60, density=True, color="0.6")
         histogram.axvline(estimate.value, color="C3")

@@ -15,7 +15,7 @@ from jslt.posteriors.priors import Prior
 EXAMPLES = {
     "regression": lambda: zoo.linear_regression(5),
     "tanh": lambda: zoo.tanh_network(2),
-    "reduced-rank": lambda: zoo.reduced_rank(3, 2, 3, rank=1),
+    "reduced-rank": lambda: zoo.reduced_rank(2, 2, 2, rank=1),
 }
 EXAMPLE_ROWS = 1000
 BUILT_IN = ", ".join(["digits", *EXAMPLES])

@@ -1,0 +1,68 @@
+"""Which leaves of a Flax or Equinox model are trained, and what they are called.
+
+No framework is imported here: whoever holds one of its objects has done that.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jslt.data.trees import PyTree
+
+
+class Leaf(NamedTuple):
+    name: str  # such as "params/Dense_0/kernel"
+    trained: bool
+
+
+def take_apart(model: PyTree) -> tuple[PyTree, Any]:
+    """A tree that holds each tied NNX weight once, and the graph that ties them, if any."""
+    modules = _classes("flax.nnx", "Module")
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, modules))
+    if not any(isinstance(node, modules) for node in nodes):
+        return model, None
+    graph, state = sys.modules["flax.nnx"].split(model)
+    return state, graph
+
+
+def put_together(tree: PyTree, graph: Any) -> PyTree:
+    return tree if graph is None else sys.modules["flax.nnx"].merge(graph, tree, copy=True)
+
+
+def describe(tree: PyTree) -> list[Leaf]:
+    """One entry for each of `jax.tree.leaves(tree)`."""
+    return list(_walk(tree, (), True))
+
+
+def _walk(node: Any, keys: tuple[str, ...], trained: bool) -> Iterator[Leaf]:
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    if children and not children[0][0]:
+        yield Leaf("/".join(keys), trained)
+        return
+    variable = isinstance(node, _classes("flax.nnx", "Variable"))
+    if isinstance(node, _classes("equinox.nn", "State", "StateIndex")):
+        trained = False
+    elif variable:
+        trained &= isinstance(node, _classes("flax.nnx", "Param"))
+    named = [(jax.tree_util.keystr(path, simple=True), child) for path, child in children]
+    for key, child in named:
+        is_box = variable or hasattr(node, "unbox")  # which adds nothing to its weight's name
+        own = keys if is_box else (*keys, key)
+        yield from _walk(child, own, trained and not _is_state(key, child, dict(named)))
+
+
+def _is_state(key: str, child: Any, family: dict[str, Any]) -> bool:
+    """Whether a child is one of the things that Flax keeps beside the weights."""
+    if key == "batch_stats":
+        return True
+    if key == "params" or "params" not in family:
+        return False
+    is_collection = isinstance(child, Mapping) and isinstance(family["params"], Mapping)
+    return is_collection or "opt_state" in family
+
+
+def _classes(module: str, *names: str) -> tuple[type, ...]:
+    loaded = sys.modules.get(module)
+    return tuple(getattr(loaded, name) for name in names) if loaded else ()

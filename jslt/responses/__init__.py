@@ -1,0 +1,1 @@
+"""How probes move under the local posterior: observables, influence and susceptibilities."""

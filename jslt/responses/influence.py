@@ -1,0 +1,139 @@
+"""Means and variances of observables, and the influence of examples on them."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jslt.data.losses import LossFn
+from jslt.data.trees import PyTree
+from jslt.estimators.covariances import relative_error
+from jslt.estimators.results import Series
+from jslt.estimators.verdict import Problem
+from jslt.llc.request import Request
+from jslt.responses.probes import Probe, open_probes
+from jslt.responses.result import Response, unmeasured, with_bias
+from jslt.responses.watch import FAINT, NOISE_SHARE, PRECISION, Draws, Watch, watch
+from jslt.tuning.progress import Report, reporter
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Observables(Response):
+    """`value` is the posterior mean."""
+
+    variance: Series  # of an example's own loss, this is minus its influence on itself
+    at_mode: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Influence(Response):
+    """`value[i, …]` is −Cov(ℓᵢ, f): how f moves as example i gains weight in nβL."""
+
+    correlation: np.ndarray  # of ℓᵢ and f, with no minus sign
+
+
+def observe(
+    loss_fn: LossFn,
+    params: PyTree,
+    data: PyTree = None,
+    *,
+    key: jax.Array,
+    probes: PyTree = None,
+    observable: LossFn | None = None,
+    **settings: Any,
+) -> Observables:
+    """The mean and variance under the local posterior of each probe's loss, token by token.
+
+    Args:
+        probes: Rows to observe. With neither this nor `observable`, they are `data`.
+        observable: In place of the loss: `observable(params, batch)` with a row for each probe,
+            or any array `observable(params)` if there are no probes.
+        settings: Those of `estimate_llc`. `precision` is the typical error over the typical
+            value, and is 0.1 by default.
+    """
+    request = Request.of(key, settings, precision=PRECISION)
+    with reporter(request.progress) as report, watch(request, loss_fn, params, data, report) as on:
+        on.start({"The observable": _probe(on, loss_fn, probes, observable)}, np.size, outer=False)
+        problems = _follow(on, lambda d: (d.probes[0], d.probes[0]), request.precision, report)
+    base, moments = on.at_mode[0], on.moments
+    mean = variance = unmeasured(base.shape)
+    if moments.slots:
+        mean, variance = moments.average(moments.blocks()[0]), moments.average(moments.covariance())
+        mean = with_bias(mean, on.heat * mean.value, base.shape)
+        variance = with_bias(variance, on.heat * variance.value, base.shape)
+    value = base + mean.value
+    return Observables(problems, value, mean.stderr, on.llc, moments.draws, variance, base)
+
+
+def influence(
+    loss_fn: LossFn,
+    params: PyTree,
+    data: PyTree,
+    *,
+    key: jax.Array,
+    probes: PyTree = None,
+    observable: LossFn | None = None,
+    examples: PyTree = None,
+    **settings: Any,
+) -> Influence:
+    """The Bayesian influence of each example on each probe's loss:  −Cov(ℓᵢ, f).
+
+    `examples` are the rows whose influence is wanted: by default, all of `data`. The other
+    arguments are those of `observe`.
+    """
+    request = Request.of(key, settings, precision=PRECISION)
+    if data is None:
+        raise ValueError("data is required: influence is that of its examples.")
+
+    def pair(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+        return draws.probes[0], draws.probes[1]
+
+    with reporter(request.progress) as report, watch(request, loss_fn, params, data, report) as on:
+        rows = (
+            on.target.posterior.data
+            if examples is None
+            else open_probes(examples, on.target, "examples")
+        )
+        both = {
+            "The examples' loss": Probe.of(loss_fn, rows, on.target, tokens=False),
+            "The observable": _probe(on, loss_fn, probes, observable),
+        }
+        on.start(both, lambda a, b: a.size * b.size, outer=True)
+        problems = _follow(on, pair, request.precision, report)
+    shape, moments = (len(on.at_mode[0]), *on.at_mode[1].shape), on.moments
+    if not moments.slots:
+        return Influence(problems, *unmeasured(shape), on.llc, 0, unmeasured(shape).value)
+    covariance = moments.average(moments.covariance())
+    with np.errstate(all="ignore"):
+        correlation = (covariance.value / moments.scale()).clip(-1, 1).reshape(shape)
+    value, stderr = with_bias(covariance, on.heat * covariance.value, shape)
+    return Influence(problems, -value, stderr, on.llc, moments.draws, correlation)
+
+
+def _probe(on: Watch, loss_fn: LossFn, probes: PyTree, observable: LossFn | None) -> Probe:
+    if probes is None and observable is None:
+        probes = on.target.posterior.data
+    return Probe.of(
+        loss_fn if observable is None else observable, open_probes(probes, on.target), on.target
+    )
+
+
+def _follow(
+    on: Watch,
+    pair: Callable[[Draws], tuple[np.ndarray, np.ndarray]],
+    precision: float,
+    report: Report,
+) -> tuple[Problem, ...]:
+    """Run on until the covariances are known well enough."""
+    moments, error = on.moments, math.inf
+    while on.stopped is None and not (on.mixed and error <= NOISE_SHARE * precision):
+        on.extend(pair)
+        if moments.ready:
+            floor = FAINT * math.sqrt(np.mean(moments.scale() ** 2))
+            error = relative_error(moments.average(moments.covariance()), floor)
+            done = min(NOISE_SHARE * precision / (error or precision), 1) ** 2
+            report(f"a typical error of {error:.1%} after {moments.draws:,} draws", done)
+    return on.problems(error, precision)

@@ -1,0 +1,56 @@
+"""Functions of the weights that are read along the chains."""
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jslt.data import batches, checks, trees
+from jslt.data.losses import LossFn, as_array, per_token
+from jslt.data.parameters import Weights
+from jslt.data.sources import open_data
+from jslt.data.trees import PyTree, pytree_dataclass, static
+from jslt.tuning.programs import program
+from jslt.tuning.target import Target, of_weights
+
+
+@pytree_dataclass
+class Probe:
+    """An observable on every row of a probe set, or of the parameters alone if there is none."""
+
+    function: Partial
+    data: PyTree
+    batch_size: int = static()
+    tokens: bool = static()  # whether to keep axes after the first, or average them
+
+    @classmethod
+    def of(cls, function: LossFn, data: PyTree, target: Target, tokens: bool = True) -> "Probe":
+        size = batches.even_batch_size(data, target.batch_size)
+        return cls(of_weights(function, target.frozen), data, size, tokens)
+
+    def __call__(self, weights: Weights) -> jax.Array:
+        if self.data is None:
+            return as_array(self.function(weights))
+
+        def read(rows: jax.Array) -> jax.Array:
+            values = per_token(self.function, weights, batches.take(self.data, rows))
+            return values if self.tokens else values.reshape(len(rows), -1).mean(axis=1)
+
+        return batches.over_all_rows(read, self.data, self.batch_size)
+
+    def checked_at(self, weights: Weights, name: str) -> np.ndarray:
+        values = np.asarray(_read(self, weights))
+        if not values.size:
+            raise ValueError(f"{name} is empty: it has shape {values.shape}.")
+        if not np.isfinite(values).all():
+            where = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
+            raise ValueError(f"{name} is {checks.spell(values[where])} at index {where}.")
+        return values
+
+
+def open_probes(probes: PyTree, target: Target, name: str = "probes") -> PyTree:
+    return open_data(probes, trees.dtype(target.center), name)
+
+
+@program()
+def _read(probe: Probe, weights: Weights) -> jax.Array:
+    return probe(weights)

@@ -1,0 +1,44 @@
+"""What the results of probes share."""
+
+import dataclasses
+
+import numpy as np
+
+from jslt.estimators.covariances import relative_error
+from jslt.estimators.results import Result, Series, Table
+from jslt.llc.result import LLCEstimate
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Response(Result):
+    """An array of values with their standard errors. See docs/probes.md."""
+
+    value: np.ndarray
+    stderr: np.ndarray
+    llc: LLCEstimate  # from the run that settled the chains
+    draws: int
+
+    @property
+    def headline(self) -> str:
+        return f"{type(self).__name__} of shape {self.value.shape}  {self._verdict}"
+
+    def _rows(self) -> Table:
+        clear = np.mean(np.abs(self.value) > 3 * self.stderr)
+        return [
+            ("question", self.llc.question),
+            ("range", f"{self.value.min():.3g} to {self.value.max():.3g}"),
+            (
+                "typical error",
+                f"{relative_error(Series(self.value, self.stderr)):.2g} of the typical value",
+            ),
+            ("clear of zero", f"{clear:.0%}, by three standard errors"),
+            ("draws", f"{self.draws:,}"),
+        ]
+
+
+def with_bias(series: Series, bias: np.ndarray, shape: tuple[int, ...]) -> Series:
+    return Series(series.value.reshape(shape), np.hypot(series.stderr, bias).reshape(shape))
+
+
+def unmeasured(shape: tuple[int, ...]) -> Series:
+    return Series(np.full(shape, np.nan), np.full(shape, np.nan))

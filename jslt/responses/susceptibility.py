@@ -1,0 +1,165 @@
+"""Susceptibilities: which probes a component responds to."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jslt.data.losses import LossFn
+from jslt.data.trees import PyTree
+from jslt.estimators.covariances import Moments, relative_error
+from jslt.estimators.results import Series
+from jslt.estimators.verdict import INTERRUPTED, Problem
+from jslt.llc.refined import checked_components
+from jslt.llc.request import Request
+from jslt.llc.result import LLCEstimate
+from jslt.responses.probes import Probe, open_probes
+from jslt.responses.result import Response, unmeasured, with_bias
+from jslt.responses.watch import FAINT, NOISE_SHARE, PRECISION, Draws, Watch, watch
+from jslt.tuning.progress import Report, reporter, within
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Susceptibilities(Response):
+    """`value[c, …]` belongs to the c-th of `components`, which holds their refined LLCs."""
+
+    components: dict[str, LLCEstimate]
+
+    def __getitem__(self, name: str) -> Series:
+        index = {name: index for index, name in enumerate(self.components)}[name]
+        return Series(self.value[index], self.stderr[index])
+
+
+def susceptibilities(
+    loss_fn: LossFn,
+    params: PyTree,
+    data: PyTree,
+    *,
+    key: jax.Array,
+    components: Mapping[str, PyTree],
+    probes: PyTree = None,
+    **settings: Any,
+) -> Susceptibilities:
+    """E_C[Φ (L − ℓ)] − E_C[Φ] E[L − ℓ]  for each component C and each probe token's loss ℓ.
+
+    Φ = L − L(params). E_C is over chains that move C alone, and E over chains that move all
+    weights, or those of `mask`.
+
+    Args:
+        components: Masks by name.
+        probes: Rows like those of `data`, which is the default.
+        settings: As in `observe`. `max_steps` holds for each component and for the whole.
+    """
+    request = Request.of(key, settings, precision=PRECISION)
+    if data is None:
+        raise ValueError("data is required: a susceptibility sets a probe against its mean loss.")
+    components = checked_components(params, components)
+    parts: dict[str, _Part] = {}
+    with reporter(request.progress) as report:
+        request, data = request.pin(loss_fn, params, data, report)
+        with watch(request, loss_fn, params, data, within(report, "all")) as whole:
+            probes = data if probes is None else open_probes(probes, whole.target)
+            _start(whole, loss_fn, probes)
+            for index, (name, mask) in enumerate(components.items()):
+                own = dataclasses.replace(
+                    request, key=jax.random.fold_in(request.key, index), mask=mask
+                )
+                try:
+                    with watch(own, loss_fn, params, data, within(report, name)) as on:
+                        _start(on, loss_fn, probes)
+                        parts[name] = _follow(on, whole, request.precision, within(report, name))
+                except KeyboardInterrupt:
+                    if not parts:
+                        raise
+                    whole.stopped = INTERRUPTED
+                if INTERRUPTED in (whole.stopped, on.stopped):
+                    break
+
+    shape = whole.at_mode[0].shape
+    values, errors = np.stack([part.combined(whole, shape) for part in parts.values()], axis=1)
+    problems = [p.of("all") for p in whole.problems(0, request.precision)]
+    problems += [p.of(name) for name, part in parts.items() for p in part.problems]
+    draws = whole.moments.draws + sum(part.moments.draws for part in parts.values())
+    llcs = {name: part.llc for name, part in parts.items()}
+    return Susceptibilities(tuple(dict.fromkeys(problems)), values, errors, whole.llc, draws, llcs)
+
+
+@dataclasses.dataclass
+class _Part:
+    """What stays of a component's chains: moments of Φ, and of L − ℓ less its mode's `gap`."""
+
+    moments: Moments
+    gap: np.ndarray
+    heat: float
+    llc: LLCEstimate
+    problems: tuple[Problem, ...] = ()
+
+    def terms(self, whole: Watch) -> tuple[Series, np.ndarray, np.ndarray]:
+        """χ with the error from these chains, the error from the whole's, and the heat's."""
+        phi, _, product = self.moments.blocks()
+        shift = whole.moments.average(whole.moments.blocks()[1])
+        own = self.moments.average(product + phi * (self.gap - _gap(whole) - shift.value))
+        size = abs(float(phi.mean()))
+        # Heat raises Φ and L − ℓ alike, and so their product twice over.
+        heat = np.hypot(
+            self.heat * (abs(own.value) + abs(product.mean(axis=(0, 1)))),
+            size * whole.heat * shift.value,
+        )
+        return own, size * shift.stderr, heat
+
+    def combined(self, whole: Watch, shape: tuple[int, ...]) -> Series:
+        if not (self.moments.slots and whole.moments.slots):
+            return unmeasured(shape)
+        own, borrowed, heat = self.terms(whole)
+        return with_bias(own, np.hypot(borrowed, heat), shape)
+
+
+def _start(on: Watch, loss_fn: LossFn, probes: PyTree) -> None:
+    on.start({"The probes' loss": Probe.of(loss_fn, probes, on.target)}, np.size, outer=False)
+
+
+def _gap(on: Watch) -> np.ndarray:
+    return np.asarray(on.target.posterior.baseline).mean(dtype=float) - on.at_mode[
+        0
+    ].ravel().astype(float)
+
+
+def _extend(on: Watch) -> None:
+    def pair(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+        # Φ and L come from different batches, or their product would have a batch's variance.
+        first, second = np.split(draws.losses, 2, axis=-1)
+        return first - on.measurer.baseline.center_energy / on.target.nbeta, second - draws.probes[
+            0
+        ]
+
+    on.extend(pair)
+
+
+def _follow(on: Watch, whole: Watch, precision: float, report: Report) -> _Part:
+    """Run on whichever chains add more to the error, until it is small enough."""
+    part, error = _Part(on.moments, _gap(on), on.heat, on.llc), math.inf
+    for chains in (whole, on):
+        while chains.stopped is None and not chains.mixed:
+            _extend(chains)
+    while (
+        on.moments.slots and whole.moments.slots and INTERRUPTED not in (on.stopped, whole.stopped)
+    ):
+        own, borrowed, _ = part.terms(whole)
+        floor = FAINT * math.sqrt(np.mean(on.moments.scale() ** 2))
+        error = relative_error(Series(own.value, np.hypot(own.stderr, borrowed)), floor)
+        done = min(NOISE_SHARE * precision / (error or precision), 1) ** 2
+        report(f"a typical error of {error:.1%}", done)
+        if error > NOISE_SHARE * precision:
+            chains = whole if np.mean(borrowed**2) > np.mean(own.stderr**2) else on
+        elif on.mixed and whole.mixed:
+            break
+        else:
+            chains = whole if on.mixed else on
+        if chains.stopped is not None:
+            break
+        _extend(chains)
+    part.problems = on.problems(error, precision)
+    return part

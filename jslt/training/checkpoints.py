@@ -1,0 +1,72 @@
+"""`llc_over_checkpoints`."""
+
+import dataclasses
+import importlib.util
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jslt.data.losses import LossFn
+from jslt.data.trees import PyTree
+from jslt.estimators.verdict import INTERRUPTED
+from jslt.training.monitor import Monitor
+from jslt.training.trajectory import Trajectory
+from jslt.tuning.progress import Report, reporter
+
+
+def llc_over_checkpoints(
+    loss_fn: LossFn,
+    params: PyTree,
+    data: PyTree = None,
+    *,
+    key: jax.Array,
+    checkpoints: str | Path,
+    item: str | None = None,
+    **settings: Any,
+) -> Trajectory:
+    """The LLC of every Orbax checkpoint in a folder, with one in memory at a time.
+
+    Args:
+        params: The model as `loss_fn` takes it. Each checkpoint's arrays replace its own,
+            so `jax.ShapeDtypeStruct`s will do.
+        checkpoints: The folder.
+        item: The part of a checkpoint to use, if it holds the model twice, as in "ema".
+        settings: Those of `Monitor`. The default localization is the last checkpoint's.
+    """
+    if not importlib.util.find_spec("orbax"):
+        raise ValueError(
+            'This needs the checkpoints extra. In a clone: pip install ".[checkpoints]"'
+        )
+    from jslt.training import orbax  # slow to import
+
+    monitor = Monitor(loss_fn, data, key=key, **settings)
+    paths = orbax.find_checkpoints(Path(checkpoints).expanduser())
+    loaders = {step: partial(orbax.restore, path, params, item) for step, path in paths.items()}
+    with reporter(settings.get("progress")) as report:
+        _pin_to_last(monitor, list(loaders.values()), report)
+        try:
+            for index, (step, load) in enumerate(loaders.items()):
+                monitor._measure(load, step, partial(_overall, report, index / len(loaders)))
+        except KeyboardInterrupt:
+            if not len((found := monitor.trajectory).steps):
+                raise
+            problems = dict.fromkeys((*found.problems, INTERRUPTED))
+            return dataclasses.replace(found, problems=tuple(problems))
+    return monitor.trajectory
+
+
+def _pin_to_last(monitor: Monitor, loaders: list[Any], report: Report) -> None:
+    """A run may end in a crash or in NaN, so go back, in growing strides, to a sound checkpoint."""
+    errors, count = [], len(loaders)
+    for back in sorted({min(2**power, count) for power in range(count.bit_length() + 1)}):
+        try:
+            return monitor._pin(loaders[-back](), report)
+        except (ValueError, OSError) as error:
+            errors.append(error.with_traceback(None))  # whose frames would hold the checkpoint
+    raise errors[0]
+
+
+def _overall(report: Report, share: float, text: str, done: float | None) -> None:
+    report(text, share)

@@ -1,0 +1,95 @@
+"""`Monitor`: the LLC at one checkpoint after another, under one question."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jslt.data.losses import LossFn
+from jslt.data.trees import PyTree
+from jslt.estimators import verdict
+from jslt.estimators.traces import Traces
+from jslt.estimators.verdict import INTERRUPTED, Problem
+from jslt.llc.request import Request
+from jslt.llc.result import LLCEstimate
+from jslt.training.trajectory import Trajectory
+from jslt.tuning.progress import Report, reporter, within
+
+PRECISION = 0.03
+
+
+class Monitor:
+    """Call it with the parameters, now and then, in a training loop.
+
+    The data, the random numbers, `nbeta` and `localization` are the same at every call, so the
+    results compare. Any of them that is not given is fixed at the first call.
+
+    Args:
+        settings: Those of `estimate_llc`, except that `precision` is 0.03 by default.
+    """
+
+    def __init__(
+        self, loss_fn: LossFn, data: PyTree = None, *, key: jax.Array, **settings: Any
+    ) -> None:
+        self._loss_fn, self._data = loss_fn, data
+        self._request = Request.of(key, settings, precision=PRECISION)
+        self._pinned = False
+        self._tuning: dict[str, Any] = {}
+        self._steps: list[int] = []
+        self._found: list[LLCEstimate | None] = []
+        self._problems: list[Problem] = []
+        self.latest: LLCEstimate | None = None  # the last full estimate, with its traces
+
+    def __call__(self, params: PyTree, step: int | None = None) -> dict[str, float]:
+        """Measure, and return plain numbers for a logger. `step` defaults to the call's number."""
+        with reporter(self._request.progress) as report:
+            if not self._pinned:
+                self._pin(params, report)
+            return self._measure(lambda: params, len(self._steps) if step is None else step, report)
+
+    @property
+    def trajectory(self) -> Trajectory:
+        """All that has been measured."""
+        return Trajectory.of(self._steps, self._found, tuple(self._problems))
+
+    def _pin(self, params: PyTree, report: Report) -> None:
+        self._request, self._data = self._request.pin(self._loss_fn, params, self._data, report)
+        self._pinned = True
+
+    def _measure(self, load: Callable[[], PyTree], step: int, report: Report) -> dict[str, float]:
+        step = operator.index(step)
+        name, found = f"step {step:,}", None
+        try:
+            found = self._estimate(load(), within(report, name))
+            problems = found.problems
+        except (ValueError, OSError) as error:  # one bad checkpoint must not end a long run
+            problems = (verdict.not_measured(error),)
+        self.latest = found
+        self._steps.append(step)
+        self._problems += [problem.of(name) for problem in problems]
+        self._found.append(found and _without_traces(found))
+        if INTERRUPTED in problems:
+            raise KeyboardInterrupt
+        return {
+            "llc": found.value if found else math.nan,
+            "llc_stderr": found.stderr if found else math.nan,
+            "llc_reliable": float(not problems),
+            "llc_loss": found.center_loss if found else math.nan,
+        }
+
+    def _estimate(self, params: PyTree, report: Report) -> LLCEstimate:
+        with self._request.measurer(self._loss_fn, params, self._data, report) as measurer:
+            first = next(filter(None, self._found), None)
+            if first and first.dimension != (now := measurer.target.dimension):
+                raise ValueError(f"params has {now:,} weights, and had {first.dimension:,}.")
+            found = measurer.measure(self._tuning)
+            self._tuning = measurer.run.tuning() if found.diagnostics else {}
+        return found
+
+
+def _without_traces(estimate: LLCEstimate) -> LLCEstimate:
+    empty = Traces(*(series[:, :0].copy() for series in estimate.traces))
+    return dataclasses.replace(estimate, traces=empty)

@@ -1,0 +1,130 @@
+"""On a linear regression the posterior is Gaussian, and every moment has a closed form."""
+
+import numpy as np
+import pytest
+
+import jslt
+from tests.known import KEY, problem_names, regression, squared_error
+
+PROBLEM, GAMMA, NBETA = regression(n=120, d=4, scales=np.array([2, 1, 1, 0.5])), 3.0, 40.0
+CENTER = PROBLEM.fit + 0.15  # off the minimum, so that every mode is elsewhere
+QUESTION = {"key": KEY, "nbeta": NBETA, "localization": GAMMA}
+PROBES = tuple(leaf[:6] for leaf in regression(d=4, seed=3).data)
+ROUTES = {"exact": {"precision": 0.03}, "minibatches": {"batch_size": 16}}
+routes = pytest.mark.parametrize("settings", ROUTES.values(), ids=ROUTES)
+
+
+def gaussian(moved=(0, 1, 2, 3)):
+    (x, y), block = PROBLEM.data, np.ix_(moved, moved)
+    covariance = np.zeros((4, 4))
+    covariance[block] = np.linalg.inv(NBETA * PROBLEM.hessian[block] + GAMMA * np.eye(len(moved)))
+    return CENTER - covariance @ (NBETA * x.T @ (x @ CENTER - y) / len(x)), covariance
+
+
+def mean_loss(rows, mean, covariance):
+    return squared_error(mean, rows) + ((rows[0] @ covariance) * rows[0]).sum(axis=1) / 2
+
+
+def loss_covariance(rows, others, mean, covariance):
+    shared = rows[0] @ covariance @ others[0].T
+    return np.outer(rows[0] @ mean - rows[1], others[0] @ mean - others[1]) * shared + shared**2 / 2
+
+
+def assert_holds(value, stderr, answer, precision):
+    """Right within the errors, and the errors are neither idle nor larger than asked."""
+    z = (value - answer) / stderr
+    assert np.abs(z).max() < 5
+    assert 0.2 < np.sqrt(np.mean(z**2)) < 1.7
+    assert np.linalg.norm(stderr) < 1.1 * precision * np.linalg.norm(answer)
+
+
+@routes
+def test_influence(settings):
+    found = jslt.influence(
+        squared_error, CENTER, PROBLEM.data, probes=PROBES, **QUESTION, **settings
+    )
+    covariance = loss_covariance(PROBLEM.data, PROBES, *gaussian())
+    assert found.reliable, found
+    assert_holds(found.value, found.stderr, -covariance, settings.get("precision", 0.1))
+    own = [np.diag(loss_covariance(rows, rows, *gaussian())) for rows in (PROBLEM.data, PROBES)]
+    correlation = covariance / np.sqrt(np.outer(*own))
+    assert np.sqrt(np.mean((found.correlation - correlation) ** 2)) < 0.05
+    assert jslt.plot(found).axes
+
+
+def test_influence_on_a_function_of_the_weights_is_the_shift_from_reweighting():
+    examples = tuple(leaf[:9] for leaf in PROBLEM.data)
+    found = jslt.influence(
+        squared_error, CENTER, PROBLEM.data, observable=lambda w: w, examples=examples, **QUESTION
+    )
+    (mean, covariance), step, shifts = gaussian(), 1e-6, []
+    for x, y in zip(*examples, strict=True):
+        precision = np.linalg.inv(covariance)
+        tilted = np.linalg.solve(precision + step * np.outer(x, x), precision @ mean + step * x * y)
+        shifts.append((tilted - mean) / step)
+    assert_holds(found.value, found.stderr, np.array(shifts), 0.1)
+
+
+@routes
+def test_observables_keep_their_tokens(settings):
+    tokens = PROBES[0].reshape(2, 3, 4), PROBES[1].reshape(2, 3)
+    found = jslt.observe(squared_error, CENTER, PROBLEM.data, probes=tokens, **QUESTION, **settings)
+    assert found.reliable, found
+    assert found.value.shape == found.variance.stderr.shape == (2, 3)
+    precision, variance = (
+        settings.get("precision", 0.1),
+        loss_covariance(PROBES, PROBES, *gaussian()),
+    )
+    assert_holds(
+        found.value.ravel(), found.stderr.ravel(), mean_loss(PROBES, *gaussian()), precision
+    )
+    assert_holds(*map(np.ravel, found.variance), np.diag(variance), precision)
+
+
+@routes
+def test_susceptibilities(settings):
+    parts = {"first": [0, 1], "last": [2, 3]}
+    components = {name: jslt.select("*")[moved] for name, moved in parts.items()}
+    found = jslt.susceptibilities(
+        squared_error,
+        CENTER,
+        PROBLEM.data,
+        components=components,
+        probes=PROBES,
+        **QUESTION,
+        **settings,
+    )
+    assert found.reliable, found
+
+    def gap(posterior):
+        return mean_loss(PROBLEM.data, *posterior).mean() - mean_loss(PROBES, *posterior)
+
+    answers = []
+    for moved in parts.values():
+        own, data = gaussian(moved), PROBLEM.data
+        phi = mean_loss(data, *own).mean() - squared_error(CENTER, data).mean()
+        spread = loss_covariance(data, data, *own).mean() - loss_covariance(
+            data, PROBES, *own
+        ).mean(0)
+        answers.append(spread + phi * (gap(own) - gap(gaussian())))
+    assert_holds(found.value, found.stderr, np.array(answers), settings.get("precision", 0.1))
+    np.testing.assert_array_equal(found["last"].value, found.value[1])
+    assert jslt.plot(found).axes
+
+
+@pytest.mark.parametrize("max_steps", [10, 300])
+def test_a_starved_run_says_so(max_steps):
+    settings = QUESTION | {"probes": PROBES, "batch_size": 16, "max_steps": max_steps}
+    for call, more in [
+        (jslt.influence, {}),
+        (jslt.observe, {}),
+        (jslt.susceptibilities, {"components": {"a": True}}),
+    ]:
+        found = call(squared_error, CENTER, PROBLEM.data, **settings, **more)
+        assert "out of steps" in problem_names(found)
+        assert "NOT RELIABLE" in str(found)
+
+
+def test_an_observable_that_is_not_finite_is_refused():
+    with pytest.raises(ValueError, match=r"The observable is NaN at index \(0,\)"):
+        jslt.observe(squared_error, CENTER, PROBLEM.data, observable=lambda w: w * np.nan, key=KEY)
