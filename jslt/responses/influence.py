@@ -32,7 +32,7 @@ class Observables(Response):
 class Influence(Response):
     """`value[i, …]` is −Cov(ℓᵢ, f): how f moves as example i gains weight in nβL."""
 
-    correlation: np.ndarray  # of ℓᵢ and f, with no minus sign
+    correlation: np.ndarray  # of ℓᵢ and f, with no minus sign; zero if either is constant
 
 
 def observe(
@@ -107,8 +107,8 @@ def influence(
     if not moments.slots:
         return Influence(problems, *unmeasured(shape), on.llc, 0, unmeasured(shape).value)
     covariance = moments.average(moments.covariance())
-    with np.errstate(all="ignore"):
-        correlation = (covariance.value / moments.scale()).clip(-1, 1).reshape(shape)
+    scale = moments.scale()
+    correlation = (covariance.value / np.where(scale > 0, scale, np.inf)).clip(-1, 1).reshape(shape)
     value, stderr = with_bias(covariance, on.heat * covariance.value, shape)
     return Influence(problems, -value, stderr, on.llc, moments.draws, correlation)
 

@@ -25,6 +25,7 @@ from jslt.responses.probes import Probe
 from jslt.samplers.heat import is_adjusted
 from jslt.samplers.protocol import Info, Sampler, batch_rows
 from jslt.tuning.ensemble import chain_program, gather, unzip
+from jslt.tuning.langevin import most_energy
 from jslt.tuning.progress import Report
 from jslt.tuning.runs import WINDOW
 
@@ -118,7 +119,7 @@ class Watch:
         run.states, infos, readings = unzip(moved)
         loss, (again, *values) = run.spend(infos).loss, gather(readings)
         run.window_cost = run.steps - before
-        thermal = 10 * (target.dimension + 10) - 20 * min(target.nbeta * float(loss.min()), 0)
+        thermal = most_energy(target.dimension, target.nbeta * float(loss.min()))
         if not (target.nbeta * loss.max() < thermal and all(np.isfinite(x).all() for x in values)):
             self.stopped = verdict.PROBES_DIVERGED
             return None

@@ -24,7 +24,9 @@ def find_checkpoints(folder: Path) -> dict[int, Path]:
     found: dict[int, Path] = {}
     for path in sorted(folder.resolve().iterdir()):
         named = re.fullmatch(r"\D*(\d+)", path.name)
-        if named and path.is_dir() and ocp.path.step.TMP_DIR_SUFFIX not in path.name:
+        # Other numbered folders, such as logs1, count only if they hold a saved tree.
+        saved = path.is_dir() and (path.name.isdigit() or _trees(path))
+        if named and saved and ocp.path.step.TMP_DIR_SUFFIX not in path.name:
             if (step := int(named[1])) in found:
                 raise ValueError(f"{found[step].name} and {path.name} are both step {step}.")
             found[step] = path

@@ -10,13 +10,14 @@ import numpy as np
 
 from jslt.chains.probes import GAUGE_GRADIENTS, Gauges
 from jslt.chains.run import Chains, advance
+from jslt.data.trees import PyTree
 from jslt.estimators.traces import Traces
 from jslt.posteriors.builders import Posterior
 from jslt.samplers.kinetic import KineticLangevin, KineticState
-from jslt.tuning.ensemble import Ensemble, chain_program, gather, unzip
+from jslt.tuning.ensemble import Ensemble, Groups, chain_program, gather, unzip
 from jslt.tuning.frames import Frame, WhitenedFrame
 from jslt.tuning.runs import WINDOW
-from jslt.tuning.steered import SteeredRun, copy_position
+from jslt.tuning.steered import SteeredRun
 
 STEP = 1.0  # times 1 / √(top curvature); the integrator is stable below 2
 DAMPING = (0.02, 0.5)  # the range of step size × friction
@@ -60,11 +61,12 @@ class LangevinRun(SteeredRun):
             if affordable < 1:
                 return None
             self._steer(min(affordable, max(self.max_steps // (8 * WINDOW), 1)))
-            before = self.ensemble.map(copy_position, (), self.positions())
+            before = self._copied(self.positions(), np.zeros(self.ensemble.chains, bool))
             window, gauges = self._attempt()
             if not self._blew_up(window, gauges):
                 break
-            self.restart(before)
+            lost = ~(window.energy[:, 0] < most_energy(self.target.dimension) / 2)
+            self.restart(self._copied(before, lost))
             self.ceiling = float(self.sampler.step_size) / 2
             self.longest_step = self.ceiling / 2
         else:
@@ -116,10 +118,14 @@ class LangevinRun(SteeredRun):
     def _blew_up(self, window: Traces, gauges: Gauges) -> bool:
         if not (np.isfinite(window.energy).all() and np.isfinite(gauges).all()):
             return True
-        # A thermal energy is below the dimension; noise swings it as far down as up.
-        thermal = 10 * (self.target.dimension + 10) - 20 * min(float(window.energy.min()), 0)
+        thermal = most_energy(self.target.dimension, float(window.energy.min()))
         too_stiff = self.sampler.step_size**2 * float(gauges.curvature.max()) > 16
         return bool(too_stiff or max(window.energy.max(), window.heat.max()) > thermal)
+
+    def _copied(self, positions: Groups, lost: np.ndarray) -> Groups:
+        """Chains that had `lost` their way before a window began go halfway back to the mode."""
+        shares = np.split(lost / np.float32(2), len(positions))
+        return self.ensemble.map(_toward, (self.frame.origin,), positions, shares)
 
     def _learn(self, window: Traces, gauges: Gauges) -> None:
         gain = max(4 / (self.windows + 3), 0.02)
@@ -151,6 +157,11 @@ class LangevinRun(SteeredRun):
         )
 
 
+def most_energy(dimension: int, lowest: float = 0.0) -> float:
+    """A thermal energy is below the dimension; noise swings it as far up as it was seen down."""
+    return 10 * (dimension + 10) - 20 * min(lowest, 0)
+
+
 def best_damping(step: Any, dimension: int, spread: Any, xp: Any) -> Any:
     """Without noise, the best friction is the frequency of the chains' widest swings.
 
@@ -163,6 +174,11 @@ def within_heat(step: Any, damping: Any, demand: Any, batches: int, xp: Any) -> 
     """Raise the damping, and then cut the step, until  batches × tanh(damping / 2) ≥ demand."""
     step = step / xp.sqrt(xp.maximum(demand / (batches * STRONGEST), 1))
     return step, xp.maximum(damping, 2 * xp.arctanh(xp.minimum(demand / batches, STRONGEST)))
+
+
+@chain_program()
+def _toward(key: jax.Array, goal: PyTree, position: PyTree, share: jax.Array) -> PyTree:
+    return jax.tree.map(lambda w, to: w + share.astype(w.dtype) * (to - w), position, goal)
 
 
 @chain_program(donate=True)

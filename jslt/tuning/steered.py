@@ -40,7 +40,7 @@ class SteeredRun(Run):
         self.states = self.ensemble.map(_restart, (self.sampler, self.frame.posterior), positions)
 
     def start(self) -> None:
-        self.restart(self.ensemble.map(copy_position, (self.frame.origin,)))
+        self.restart(self.ensemble.map(_copy, (self.frame.origin,)))
 
     def whiten(self) -> bool:
         """Update a dense preconditioner, if one is due and the budget can spare the cost."""
@@ -70,7 +70,7 @@ class SteeredRun(Run):
 
 
 @chain_program()
-def copy_position(key: jax.Array, position: PyTree) -> PyTree:
+def _copy(key: jax.Array, position: PyTree) -> PyTree:
     return jax.tree.map(jnp.copy, position)
 
 

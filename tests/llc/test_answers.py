@@ -9,7 +9,7 @@ import pytest
 from scipy.special import expit
 
 import jslt
-from jslt.tuning import programs
+from jslt.tuning import langevin, programs
 from tests.known import (
     KEY,
     assert_right,
@@ -223,3 +223,27 @@ def test_a_loop_over_new_functions_does_not_hoard_their_compiled_code(monkeypatc
         gc.collect()
         alive.append(len(client.live_executables()))
     assert alive[2] == alive[4] < alive[3]
+
+
+def test_a_chain_that_leaves_the_rails_in_a_windows_last_step_is_brought_back(monkeypatch):
+    problem, attempt = regression(), langevin.LangevinRun._attempt
+
+    def derailed(run):
+        outcome = attempt(run)
+        if run.windows == 2:
+            run.restart([position + 100 for position in run.positions()])
+        return outcome
+
+    monkeypatch.setattr(langevin.LangevinRun, "_attempt", derailed)
+    settings = {"localization": 1, "batch_size": 64, "precision": 0.03}
+    assert_right(jslt.estimate_llc(squared_error, *problem, key=KEY, **settings), problem.llc())
+
+
+def test_a_model_that_its_loss_cannot_hold_is_localized_before_it_is_scrambled():
+    weights = jnp.ones(20_000)
+
+    def loss_fn(w):  # levels off at about a nudge of 0.01, far below half a nat a weight
+        return jnp.log1p(jnp.mean((w - 1) ** 2) / 0.01**2)
+
+    found = jslt.estimate_llc(loss_fn, weights, key=KEY, nbeta=1, max_steps=1)
+    assert 0.002 < found.localization**-0.5 < 0.05

@@ -1,0 +1,73 @@
+"""What does the LLC do as a network groks modular addition?
+
+An MLP with a squared activation learns a + b mod p from a share of all pairs, under AdamW.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jslt
+from jslt.workflows import experiments
+from jslt.workflows.plots import new_figure
+from jslt.workflows.training_plots import draw_trajectory
+
+SHARE, LOCALIZATION = 0.55, 10.0
+OPTIMIZER = optax.adamw(1e-2, b2=0.98, weight_decay=0.3)
+
+
+def logits(params, pairs):
+    return (params["a"][pairs[:, 0]] + params["b"][pairs[:, 1]]) ** 2 @ params["out"]
+
+
+def loss_fn(params, batch):
+    return optax.softmax_cross_entropy_with_integer_labels(logits(params, batch[0]), batch[1])
+
+
+@jax.jit
+def train(params, state, data, steps):
+    def step(_, carry):
+        gradient = jax.grad(lambda p: loss_fn(p, data).mean())(carry[0])
+        updates, state = OPTIMIZER.update(gradient, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    return jax.lax.fori_loop(0, steps, step, (params, state))
+
+
+def main():
+    args = experiments.parser(__doc__).parse_args()
+    p, width, count = (23, 64, 8) if args.quick else (31, 96, 24)
+    rng = np.random.default_rng(args.seed)
+    pairs = rng.permutation(np.indices((p, p)).reshape(2, -1).T)
+    sets = [(x, x.sum(axis=1) % p) for x in np.split(pairs, [int(SHARE * p**2)])]
+    shapes = {"a": (p, width), "b": (p, width), "out": (width, p)}
+    params = {name: jnp.asarray(rng.normal(size=shape) / 2) for name, shape in shapes.items()}
+    state, accuracies = OPTIMIZER.init(params), []
+
+    monitor = jslt.Monitor(
+        loss_fn, sets[0], key=jax.random.key(args.seed), localization=LOCALIZATION
+    )
+    steps = np.geomspace(30, 8000, count).astype(int)
+    for step, more in zip(steps, np.diff(steps, prepend=0), strict=True):
+        params, state = train(params, state, sets[0], more)
+        log = monitor(params, step)
+        accuracies.append([(logits(params, x).argmax(axis=1) == y).mean() for x, y in sets])
+        print(
+            f"step {step:<6,} accuracy {accuracies[-1][0]:.2f}, held out {accuracies[-1][1]:.2f}  "
+            f"LLC = {log['llc']:.1f} ± {log['llc_stderr']:.1f}",
+            *(f"! {problem.name}" for problem in monitor.latest.problems),
+            flush=True,
+        )
+
+    figure = new_figure(13, 4.2)
+    accuracy, *panels = figure.subplots(1, 3, sharex=True)
+    accuracy.plot(steps, accuracies, marker=".", label=["training", "held out"])
+    accuracy.set(xlabel="step", ylabel="accuracy")
+    draw_trajectory(monitor.trajectory, *panels)
+    figure.legend(loc="outside upper center", ncols=4)
+    figure.savefig(args.out)
+
+
+if __name__ == "__main__":
+    main()

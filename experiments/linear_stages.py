@@ -1,0 +1,80 @@
+"""Does the LLC climb through the exact λ of each rank, as a deep linear network learns?
+
+From small weights, gradient descent learns one singular value at a time. Between stages it rests
+near a saddle, where the training loss has lower ground close by and so no λ. Each checkpoint is
+therefore measured on its own outputs, which makes it a true parameter of the rank it has reached.
+"""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jslt
+from jslt.workflows import experiments
+from jslt.workflows.plots import new_figure
+from jslt.workflows.training_plots import draw_trajectory
+from jslt.zoo.regressions import linear_threshold
+
+WIDTHS, STRENGTHS = (48, 6, 6, 48), (1.0, 0.55, 0.35, 0.25)
+NBETA, LOCALIZATION, RATE, STEPS = 1e4, 10.0, 0.1, 10_200
+
+
+def divergence(layers, teacher):
+    """The KL divergence from a linear teacher, for standard normal inputs and noise."""
+    return ((jnp.linalg.multi_dot(layers) - teacher) ** 2).sum() / 2
+
+
+def on_own_outputs(variables):
+    return divergence(variables["params"]["layers"], variables["teacher"]["product"])
+
+
+@jax.jit
+def train(layers, truth, steps):
+    def step(_, layers):
+        return jax.tree.map(lambda w, g: w - RATE * g, layers, jax.grad(divergence)(layers, truth))
+
+    return jax.lax.fori_loop(0, steps, step, layers)
+
+
+def main():
+    args = experiments.parser(__doc__).parse_args()
+    rng, count = np.random.default_rng(args.seed), 10 if args.quick else 60
+    truth = jnp.zeros((WIDTHS[0], WIDTHS[-1])).at[np.diag_indices(len(STRENGTHS))].set(STRENGTHS)
+    layers = [0.004 * jnp.asarray(rng.normal(size=shape)) for shape in itertools.pairwise(WIDTHS)]
+    key, precision = jax.random.key(args.seed), 0.05 if args.quick else 0.02
+    monitor = jslt.Monitor(
+        on_own_outputs, key=key, nbeta=NBETA, localization=LOCALIZATION, precision=precision
+    )
+    losses, ranks = [], []
+    for step in range(0, STEPS, STEPS // count):
+        product = jnp.linalg.multi_dot(layers)
+        log = monitor({"params": {"layers": layers}, "teacher": {"product": product}}, step)
+        losses.append(divergence(layers, truth))
+        ranks.append(int((np.linalg.svdvals(product) > min(STRENGTHS) / 2).sum()))
+        print(
+            f"step {step:<7,} loss {losses[-1]:<9.3g} rank {ranks[-1]}  "
+            f"λ = {float(linear_threshold(WIDTHS, ranks[-1])[0]):<6} "
+            f"LLC = {log['llc']:.1f} ± {log['llc_stderr']:.1f}",
+            *(f"! {problem.name}" for problem in monitor.latest.problems),
+            flush=True,
+        )
+        layers = train(layers, truth, STEPS // count)
+
+    figure, run = (
+        new_figure(11, 4.2),
+        dataclasses.replace(monitor.trajectory, loss=np.array(losses)),
+    )
+    loss, llc = figure.subplots(1, 2, sharex=True)
+    draw_trajectory(run, loss, llc)
+    exact = [float(linear_threshold(WIDTHS, rank)[0]) for rank in ranks]
+    llc.step(run.steps, exact, "k--", where="mid", label="exact λ of the rank reached")
+    loss.set(yscale="linear")
+    llc.legend()
+    figure.savefig(args.out)
+
+
+if __name__ == "__main__":
+    main()
