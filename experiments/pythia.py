@@ -36,7 +36,7 @@ def arguments():
     add("--revision", default="main", help="such as step3000")
     add("--heads", type=head, nargs="+", metavar="L.H", help="default: all; if quick, two")
     add("--context", type=int, help="tokens in a row (default: 64; if quick, 16)")
-    add("--rows", type=int, help="the most rows (default: 64; if quick, 16)")
+    add("--rows", type=int, help="the most rows (default: 64; if quick, 8)")
     add("--nbeta", type=float, default=30.0, help="default: 30")
     add("--localization", type=float, help="default: by jslt's rule, and reported")
     return parser, parser.parse_args()
@@ -45,9 +45,9 @@ def arguments():
 def main():
     parser, args = arguments()
     try:
-        usual = 16 if args.quick else 64
-        context = checks.count("--context", usual if args.context is None else args.context)
-        most = checks.count("--rows", usual if args.rows is None else args.rows)
+        context, most = (16, 8) if args.quick else (64, 64)
+        context = checks.count("--context", context if args.context is None else args.context)
+        most = checks.count("--rows", most if args.rows is None else args.rows)
         text = pythia.read_text(args.file, args.encoding, (context + 1) * most)
         model, params, tokenizer = pythia.load(args.model, args.revision)
         rows = pythia.to_rows(tokenizer, text, context, most)

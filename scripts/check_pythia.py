@@ -31,4 +31,4 @@ if __name__ == "__main__":
 
     steps = max(run(seed, precision=0.05) for seed in (0, 1))
     # A precision that it will not reach keeps this run going to the end of its budget.
-    run(2, precision=0.01, max_steps=int(4.25 * steps))
+    run(2, precision=0.005, max_steps=int(4.3 * steps))

@@ -18,13 +18,22 @@ class Leaf(NamedTuple):
 
 
 def take_apart(model: PyTree) -> tuple[PyTree, Any]:
-    """A tree that holds each tied NNX weight once, and the graph that ties them, if any."""
-    modules = _classes("flax.nnx", "Module")
-    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, modules))
-    if not any(isinstance(node, modules) for node in nodes):
+    """A copy in evaluation mode with each tied NNX weight once, and the graph that ties them."""
+    if _modules(model, "equinox"):
+        model = sys.modules["equinox"].nn.inference_mode(model)
+    if not _modules(model, "flax.nnx"):
         return model, None
-    graph, state = sys.modules["flax.nnx"].split(model)
+    nnx = sys.modules["flax.nnx"]
+    for module in _modules(model := nnx.clone(model), "flax.nnx"):
+        module.eval()
+    graph, state = nnx.split(model)
     return state, graph
+
+
+def _modules(tree: PyTree, framework: str) -> list[Any]:
+    kind = _classes(framework, "Module")
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def put_together(tree: PyTree, graph: Any) -> PyTree:

@@ -54,7 +54,7 @@ def plan_run(
         chains = chains or int(np.clip(2 ** int(np.log2(SMALL / (rows * row_work))), 8, 256))
         group = chains // 2 if on_cpu and chains % 2 == 0 else chains
     else:
-        chains = chains or (2 if dimension > LARGE else 4)
+        chains = chains or (2 if row_work > LARGE else 4)
         group = 1 if on_cpu else chains
     # XLA spreads a large batch over the cores by itself, and each thread would hold its own.
     threaded = on_cpu and (tiny or rows * target.activations < max(SMALL, dimension))

@@ -62,7 +62,7 @@ class Watch:
         self.llc = self.measurer.measure()
         run.max_steps = budget
         run.hold()
-        mode = run.frame.weights(run.frame.origin)
+        mode = run.frame.weights(self.measurer.baseline.mode.position)
         self.at_mode = [probe.checked_at(mode, name) for name, probe in probes.items()]
         if INTERRUPTED in self.llc.problems:
             raise KeyboardInterrupt
@@ -79,9 +79,8 @@ class Watch:
     def heat(self) -> float:
         """The share by which the sampler may run too hot."""
         found = self.llc.diagnostics
-        if found is None or not self.llc.value > 0:
-            return math.nan
-        return (abs(found.heat) + found.heat_error) / self.llc.value
+        heat = math.nan if found is None else abs(found.heat) + found.heat_error
+        return heat and heat / max(self.llc.value, heat)
 
     @property
     def mixed(self) -> bool:

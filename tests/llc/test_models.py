@@ -15,7 +15,7 @@ from jslt.data import parameters, trees
 from tests.known import KEY, assert_right, regression
 
 RNG = np.random.default_rng(0)
-FIRST, SECOND, X = RNG.normal(size=(2, 3)), RNG.normal(size=(3, 1)), RNG.normal(size=(200, 2))
+FIRST, SECOND, X = RNG.normal(size=(2, 3)), RNG.normal(size=(3, 1)), RNG.normal(size=(32, 2))
 FIRST, SECOND = jnp.asarray(FIRST), jnp.asarray(SECOND)
 DATA = X, np.tanh(X @ FIRST) @ SECOND
 
@@ -42,7 +42,6 @@ class NNX(nnx.Module):
         self.first, self.second = nnx.Param(FIRST), nnx.Param(SECOND)
         self.norm = nnx.BatchNorm(3, use_bias=False, use_scale=False, epsilon=0, rngs=rngs)
         self.dropout, self.gain = nnx.Dropout(0.5, rngs=rngs), jnp.ones(3)
-        self.eval()
 
     def __call__(self, x):
         return self.dropout(jnp.tanh(self.norm(x @ self.first[...])) * self.gain) @ self.second[...]
@@ -67,7 +66,7 @@ def equinox():
 
 
 def measure(predict, model, seed):
-    key, question = jax.random.key(seed), {"nbeta": 1000, "localization": 10, "precision": 0.02}
+    key, question = jax.random.key(seed), {"nbeta": 200, "localization": 10, "precision": 0.02}
     return jslt.estimate_llc(scored(predict), model, DATA, key=key, **question)
 
 
@@ -123,6 +122,16 @@ def test_equinox_state_is_fixed_and_shared_weights_count_once():
     pair = [eqx.nn.Linear(2, 2, use_bias=False, key=KEY) for _ in range(2)]
     shared = eqx.nn.Shared(pair, lambda p: p[1].weight, lambda p: p[0].weight)
     assert trees.size(parameters.split(shared)[0]) == 4
+
+
+def test_only_the_copy_is_put_in_evaluation_mode():
+    for model, mode in [(NNX(), "deterministic"), (eqx.nn.Dropout(), "inference")]:
+        weights, frozen = parameters.split(
+            {"model": model, "more": equinox() if mode == "inference" else NNX()}
+        )
+        copy = frozen.merge(weights)["model"]
+        modes = [getattr(getattr(m, "dropout", m), mode) for m in (model, copy)]
+        assert modes == [False, True]
 
 
 def test_plain_trees_are_sampled_whole_even_with_one_array_twice_or_a_key_called_params():
