@@ -76,7 +76,8 @@ def same_length(data: PyTree, name: str = "data") -> int:
     for path, shape in shapes.items():
         if not shape:
             raise ValueError(
-                f"{path} is not an array with one row per example. Convert lists with np.asarray."
+                f"{path} is not an array with one row per example. Convert lists with np.asarray. "
+                "An iterator will not do, since rows are drawn at random."
             )
     lengths = set(map(operator.itemgetter(0), shapes.values()))
     if len(lengths) > 1:

@@ -1,6 +1,7 @@
 """Means and variances of observables, and the influence of examples on them."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +35,10 @@ class Influence(Response):
 
     correlation: np.ndarray  # of ℓᵢ and f, with no minus sign; zero if either is constant
 
+    def _notes(self) -> list[str]:
+        faint = f"The correlations are faint, so each is measured as closely as one of {FAINT}."
+        return [faint] if np.mean(self.correlation**2) < FAINT**2 else []
+
 
 def observe(
     loss_fn: LossFn,
@@ -48,9 +53,9 @@ def observe(
     """The mean and variance under the local posterior of each probe's loss, token by token.
 
     Args:
-        probes: Rows to observe. With neither this nor `observable`, they are `data`.
+        probes: Rows to observe; by default, `data`.
         observable: In place of the loss: `observable(params, batch)` with a row for each probe,
-            or any array `observable(params)` if there are no probes.
+            or any array `observable(params)`, which needs no probes.
         settings: Those of `estimate_llc`. `precision` is the typical error over the typical
             value, and is 0.1 by default.
     """
@@ -114,11 +119,19 @@ def influence(
 
 
 def _probe(on: Watch, loss_fn: LossFn, probes: PyTree, observable: LossFn | None) -> Probe:
-    if probes is None and observable is None:
+    if probes is None and (observable is None or _needs_batch(observable)):
         probes = on.target.posterior.data
     return Probe.of(
         loss_fn if observable is None else observable, open_probes(probes, on.target), on.target
     )
+
+
+def _needs_batch(observable: LossFn) -> bool:
+    try:
+        inspect.signature(observable).bind("params")
+    except TypeError:
+        return True
+    return False
 
 
 def _follow(

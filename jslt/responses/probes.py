@@ -38,7 +38,10 @@ class Probe:
         return batches.over_all_rows(read, self.data, self.batch_size)
 
     def checked_at(self, weights: Weights, name: str) -> np.ndarray:
-        values = np.asarray(_read(self, weights))
+        try:
+            values = np.asarray(_read(self, weights))
+        except (TypeError, ValueError, KeyError) as error:
+            raise ValueError(f"{name} fails on the rows given for it: {error!r}") from error
         if not values.size:
             raise ValueError(f"{name} is empty: it has shape {values.shape}.")
         if not np.isfinite(values).all():

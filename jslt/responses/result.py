@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 
-from jslt.estimators.covariances import relative_error
 from jslt.estimators.results import Result, Series, Table
 from jslt.llc.result import LLCEstimate
 
@@ -27,10 +26,8 @@ class Response(Result):
         return [
             ("question", self.llc.question),
             ("range", f"{self.value.min():.3g} to {self.value.max():.3g}"),
-            (
-                "typical error",
-                f"{relative_error(Series(self.value, self.stderr)):.2g} of the typical value",
-            ),
+            ("typical size", f"{np.sqrt(np.mean(self.value**2)):.2g}"),
+            ("typical error", f"{np.sqrt(np.mean(self.stderr**2)):.2g}"),
             ("clear of zero", f"{clear:.0%}, by three standard errors"),
             ("draws", f"{self.draws:,}"),
         ]

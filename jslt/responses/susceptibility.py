@@ -89,7 +89,7 @@ def susceptibilities(
 
 @dataclasses.dataclass
 class _Part:
-    """What stays of a component's chains: moments of Φ, and of L − ℓ less its mode's `gap`."""
+    """What stays of a component's chains: moments of Φ, and of L − ℓ less `gap`."""
 
     moments: Moments
     gap: np.ndarray
@@ -122,18 +122,17 @@ def _start(on: Watch, loss_fn: LossFn, probes: PyTree) -> None:
 
 
 def _gap(on: Watch) -> np.ndarray:
-    return np.asarray(on.target.posterior.baseline).mean(dtype=float) - on.at_mode[
-        0
-    ].ravel().astype(float)
+    """What the draws of L − ℓ are measured from."""
+    loss = np.asarray(on.target.posterior.baseline).mean(dtype=float)
+    return loss - on.at_mode[0].ravel().astype(float)
 
 
 def _extend(on: Watch) -> None:
     def pair(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
         # Φ and L come from different batches, or their product would have a batch's variance.
         first, second = np.split(draws.losses, 2, axis=-1)
-        return first - on.measurer.baseline.center_energy / on.target.nbeta, second - draws.probes[
-            0
-        ]
+        at_center = on.measurer.baseline.center_energy / on.target.nbeta
+        return first - at_center, second - draws.probes[0]
 
     on.extend(pair)
 
@@ -144,9 +143,7 @@ def _follow(on: Watch, whole: Watch, precision: float, report: Report) -> _Part:
     for chains in (whole, on):
         while chains.stopped is None and not chains.mixed:
             _extend(chains)
-    while (
-        on.moments.slots and whole.moments.slots and INTERRUPTED not in (on.stopped, whole.stopped)
-    ):
+    while all(chains.moments.slots and chains.stopped != INTERRUPTED for chains in (on, whole)):
         own, borrowed, _ = part.terms(whole)
         floor = FAINT * math.sqrt(np.mean(on.moments.scale() ** 2))
         error = relative_error(Series(own.value, np.hypot(own.stderr, borrowed)), floor)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jslt
+from jslt.responses.watch import Watch
 from tests.known import KEY, problem_names, regression, squared_error
 
 PROBLEM, GAMMA, NBETA = regression(n=120, d=4, scales=np.array([2, 1, 1, 0.5])), 3.0, 40.0
@@ -125,6 +126,23 @@ def test_a_starved_run_says_so(max_steps):
         assert "NOT RELIABLE" in str(found)
 
 
-def test_an_observable_that_is_not_finite_is_refused():
+def test_ctrl_c_keeps_the_draws_so_far(monkeypatch):
+    window = Watch._window
+
+    def interrupted(watch):
+        if len(watch.moments.slots) == 2:
+            raise KeyboardInterrupt
+        return window(watch)
+
+    monkeypatch.setattr(Watch, "_window", interrupted)
+    found = jslt.influence(squared_error, CENTER, PROBLEM.data, probes=PROBES, **QUESTION)
+    assert problem_names(found) == {"interrupted"}
+    error = found.value + loss_covariance(PROBLEM.data, PROBES, *gaussian())
+    assert np.linalg.norm(error) < 2 * np.linalg.norm(found.stderr) < np.linalg.norm(found.value)
+
+
+def test_an_observable_that_cannot_be_read_is_refused():
+    with pytest.raises(ValueError, match="The observable fails on the rows given for it"):
+        jslt.observe(squared_error, CENTER, PROBLEM.data, observable=lambda w, b: b["x"], key=KEY)
     with pytest.raises(ValueError, match=r"The observable is NaN at index \(0,\)"):
         jslt.observe(squared_error, CENTER, PROBLEM.data, observable=lambda w: w * np.nan, key=KEY)
