@@ -42,24 +42,35 @@ def put_together(tree: PyTree, graph: Any) -> PyTree:
 
 def describe(tree: PyTree) -> list[Leaf]:
     """One entry for each of `jax.tree.leaves(tree)`."""
-    return list(_walk(tree, (), True))
+    return list(_walk(tree, (), True, False))
 
 
-def _walk(node: Any, keys: tuple[str, ...], trained: bool) -> Iterator[Leaf]:
+def places(tree: PyTree, graph: Any, whole: list[Leaf]) -> list[int]:
+    """For each leaf of a model that was taken apart, its index among those of the `whole`."""
+    if graph is None:
+        return list(range(len(whole)))
+    indices = {leaf.name: index for index, leaf in enumerate(whole)}
+    return [indices[leaf.name] for leaf in describe(tree)]
+
+
+def _walk(node: Any, keys: tuple[str, ...], trained: bool, needs_box: bool) -> Iterator[Leaf]:
+    """Inside an NNX module, an array that is in no `Param` is a constant."""
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     if children and not children[0][0]:
-        yield Leaf("/".join(keys), trained)
+        yield Leaf("/".join(keys), trained and not needs_box)
         return
     variable = isinstance(node, _classes("flax.nnx", "Variable"))
     if isinstance(node, _classes("equinox.nn", "State", "StateIndex")):
         trained = False
     elif variable:
         trained &= isinstance(node, _classes("flax.nnx", "Param"))
+    needs_box = not variable and (needs_box or isinstance(node, _classes("flax.nnx", "Module")))
     named = [(jax.tree_util.keystr(path, simple=True), child) for path, child in children]
+    family = dict(named)
     for key, child in named:
         is_box = variable or hasattr(node, "unbox")  # which adds nothing to its weight's name
         own = keys if is_box else (*keys, key)
-        yield from _walk(child, own, trained and not _is_state(key, child, dict(named)))
+        yield from _walk(child, own, trained and not _is_state(key, child, family), needs_box)
 
 
 def _is_state(key: str, child: Any, family: dict[str, Any]) -> bool:

@@ -50,28 +50,26 @@ def split(params: PyTree, mask: PyTree = None) -> tuple[Weights, Frozen]:
     tree, graph = models.take_apart(params)
     flat, structure = jax.tree.flatten_with_path(tree)
     leaves = {f"params{jax.tree_util.keystr(path)}": leaf for path, leaf in flat}
-    about = dict(zip(leaves, models.describe(tree), strict=True))
+    paths = tuple(leaves)
+    # Roles and boolean masks go with the leaves of params, where a tied weight is there twice.
+    roles, selection = models.describe(params), masks.as_selection(mask)
+    places = dict(zip(paths, models.places(tree, graph, roles), strict=True))
     for path, leaf in leaves.items():
         if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
             raise ValueError(f"{path} is complex. Pass its real and imaginary parts as two leaves.")
-        if type(leaf) in (int, float) and not about[path].trained:
+        if type(leaf) in (int, float) and not roles[places[path]].trained:
             leaves[path] = np.asarray(leaf)  # a step counter must not compile anew as it counts
 
-    # In an NNX model, a bare array is a constant: its weights are in `Param` boxes.
-    trained = [p for p in leaves if about[p].trained and (graph is None or p.endswith(".value"))]
+    trained = [path for path in paths if roles[places[path]].trained]
     floating = [path for path in trained if is_floating_array(leaves[path]) and leaves[path].size]
     floating = floating or [path for path in trained if isinstance(leaves[path], float)]
     if not floating:
         raise ValueError("params has no floating-point leaf, so there is nothing to sample.")
-
-    if (selection := masks.as_selection(mask)) is not None:
-        flags = selection.flags([(about[path].name, np.shape(leaves[path])) for path in floating])
-    elif graph is None or mask is None:
-        flags = list(map(dict(zip(leaves, masks.broadcast(mask, tree), strict=True)).get, floating))  # type: ignore[arg-type]
+    if selection is None:
+        every = masks.broadcast(mask, params)
+        flags = [every[places[path]] for path in floating]
     else:
-        names = [leaf.name for leaf in models.describe(params)]
-        by_name = dict(zip(names, masks.broadcast(mask, params), strict=True))
-        flags = [by_name[about[path].name] for path in floating]
+        flags = selection.flags([(roles[places[p]].name, np.shape(leaves[p])) for p in floating])
 
     weights, picks = {}, {}
     for path, on in zip(floating, flags, strict=True):
@@ -89,7 +87,7 @@ def split(params: PyTree, mask: PyTree = None) -> tuple[Weights, Frozen]:
         if is_array(leaf)
     }
     objects = tuple((path, leaf) for path, leaf in leaves.items() if path not in arrays)
-    return weights, Frozen(arrays, picks, objects, tuple(about), structure, graph)
+    return weights, Frozen(arrays, picks, objects, paths, structure, graph)
 
 
 def is_array(leaf: Any) -> bool:

@@ -30,7 +30,7 @@ from jslt.tuning.progress import Report
 from jslt.tuning.runs import WINDOW
 
 PRECISION = 0.1  # the default, for the typical error over the typical value
-NOISE_SHARE = 0.75  # of the precision, for Monte Carlo error; heat takes a third
+NOISE_SHARE = 0.75  # of the precision, for Monte Carlo error; heat takes a quarter
 FAINT = 0.1  # a correlation below this is measured only as closely as one of this size
 
 

@@ -50,6 +50,8 @@ def restore(path: Path, like: PyTree, item: str | None) -> PyTree:
     needed = [
         name for name, index in wanted.items() if jnp.issubdtype(leaves[index].dtype, jnp.floating)
     ]
+    if not needed:
+        raise ValueError("params has no floating-point array for a checkpoint to replace.")
     try:
         contents = {folder: _contents(folder) for folder in _trees(path)}
     except Exception as error:  # Orbax raises many kinds
@@ -82,15 +84,9 @@ def _locate(
 ) -> dict[str, str]:
     """Find the one subtree that has every needed name, and give each name's place in it."""
     # Flax's boxes store their array under "value".
-    places = {f"/{name.removesuffix('/value')}": name for name in stored} | {
-        f"/{n}": n for n in stored
-    }
-    roots = {
-        place.removesuffix(f"/{name}")
-        for place in places
-        for name in needed[:1]
-        if place.endswith(f"/{name}")
-    }
+    places = {f"/{name.removesuffix('/value')}": name for name in stored}
+    places |= {f"/{name}": name for name in stored}
+    roots = {p.removesuffix(f"/{needed[0]}") for p in places if p.endswith(f"/{needed[0]}")}
     roots = {root for root in roots if all(f"{root}/{name}" in places for name in needed)}
     if item is not None:
         roots = {root for root in roots if f"/{item.strip('/')}/" in f"{root}/"}

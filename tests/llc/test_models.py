@@ -153,6 +153,12 @@ def test_patterns_use_each_frameworks_names(build, mask):
     np.testing.assert_array_equal(weights.ravel(), SECOND.ravel())
 
 
+def test_an_array_beside_an_nnx_model_is_a_weight():
+    model = nnx.Sequential(NNX(), nnx.relu)
+    assert trees.size(parameters.split({"model": model, "scale": jnp.ones(2), "n": 3})[0]) == 11
+    assert trees.size(parameters.split((model, jnp.ones(2)), (False, True))[0]) == 2
+
+
 def test_a_tree_of_booleans_masks_an_nnx_model():
     mask = jax.tree.map(lambda leaf: leaf is SECOND, model := NNX())
     assert trees.size(parameters.split(model, mask)[0]) == 3
