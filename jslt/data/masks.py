@@ -89,7 +89,7 @@ def broadcast(mask: PyTree, params: PyTree) -> Flags:
         if np.asarray(flag).dtype != bool:
             raise ValueError(f"mask must hold True or False for each leaf, not {flag!r}.")
         given, shape = np.shape(flag), np.shape(leaf)
-        fits = len(given) == len(shape) and all(map(lambda a, b: a in (1, b), given, shape))
+        fits = len(given) == len(shape) and all(n in (1, shape[i]) for i, n in enumerate(given))
         if given and not fits:
             raise ValueError(f"mask has an array of shape {given} for a leaf of shape {shape}.")
     return list(map(np.asarray, flags))

@@ -71,18 +71,16 @@ def test_every_kind_of_source_gives_its_rows(kind, resident, tmp_path, request):
     np.testing.assert_array_equal(batch["y"], Y[rows.clip(max=599)].astype("float32"))
 
 
-def test_a_streamed_run_equals_one_in_memory_and_never_reads_all_rows_at_once(streamed):
+def test_a_streamed_run_is_right_and_never_reads_all_rows_at_once(streamed):
     source = Records()
     found = jslt.estimate_llc(loss_fn, PROBLEM.fit, source, **SETTINGS)
     assert_right(found, PROBLEM.llc())
-    usual = jslt.estimate_llc(loss_fn, PROBLEM.fit, {"x": X, "y": Y}, **SETTINGS)
-    assert found.value == pytest.approx(usual.value, rel=1e-3)
     assert max(len(rows) for rows, _ in source.reads) <= 100
     assert len({thread for _, thread in source.reads} - {threading.get_ident()}) == 1
 
 
 @pytest.mark.parametrize("sampler", [jslt.SGLD(1e-4, 8), jslt.KineticLangevin(0.01, 10, 8, 3)])
-def test_every_batch_but_the_first_is_read_ahead(streamed, sampler):
+def test_a_streamed_chain_is_the_one_in_memory_and_reads_ahead(streamed, sampler):
     stream = sources.open_data(Records(), np.dtype("float32"))
     reader, waiting = stream.reader, []
     serve = reader.serve
@@ -90,8 +88,12 @@ def test_every_batch_but_the_first_is_read_ahead(streamed, sampler):
         waiting.append(np.asarray(rows).tobytes() in reader.ahead),
         serve(rows, upcoming),
     )[1]
-    posterior = jslt.local_posterior(loss_fn, PROBLEM.fit, stream, localization=1.0)
-    jax.block_until_ready(jslt.run_chains(KEY, sampler, posterior, PROBLEM.fit, draws=10, chains=1))
+    ends = []
+    for data in (stream, {"x": X, "y": Y}):
+        posterior = jslt.local_posterior(loss_fn, PROBLEM.fit, data, localization=1.0)
+        run = jslt.run_chains(KEY, sampler, posterior, PROBLEM.fit, draws=10, chains=1)
+        ends.append(run.state.position)
+    np.testing.assert_allclose(*ends, atol=1e-5)
     assert waiting == [False] + [True] * (10 * getattr(sampler, "batches", 1) - 1)
 
 
