@@ -1,6 +1,5 @@
 import json
 
-import arviz
 import numpy as np
 import pytest
 
@@ -41,6 +40,8 @@ def test_a_failed_run_still_plots_and_exports(settings, tmp_path):
 
 
 def test_arviz_reads_the_traces(estimate):
+    import arviz  # here, since two workers that import it at once race to write one file
+
     tree = jslt.to_datatree(estimate)
     assert (
         tree["posterior"].sizes["draw"] + tree["warmup_posterior"].sizes["draw"]
