@@ -73,7 +73,7 @@ CASES = [
     ({"loss_fn": lambda w: w**2, "data": None, "nbeta": 9}, "must return one number"),
     ({"mask": {"w": True}}, "mask does not fit"),
     ({"mask": False}, "mask selects nothing"),
-    ({"mask": "w"}, "True or False"),
+    ({"mask": 1}, "True or False"),
     *[
         ({name: value}, f"{name} must be a positive, finite number")
         for name in ("nbeta", "localization", "precision", "max_steps", "chains", "batch_size")
