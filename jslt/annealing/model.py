@@ -11,7 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jslt.data import batches, checks, memory, trees
+from jslt.data import batches, checks, memory, sharding, trees
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior, log_posterior
@@ -47,6 +47,10 @@ class Model:
         return batches.row_count(self.posterior.data)
 
     @property
+    def meshed(self) -> bool:
+        return sharding.on_mesh(self.posterior)
+
+    @property
     def leaf_edges(self) -> tuple[int, ...]:
         sizes = (leaf.size for leaf in jax.tree.leaves(self.template) if leaf.size)
         return tuple(itertools.accumulate(sizes, initial=0))
@@ -66,7 +70,7 @@ class Model:
         order, rng = np.arange(self.rows), np.random.default_rng(0)
         for part in np.split(order, cuts):
             rng.shuffle(part)
-        data = jax.tree.map(lambda leaf: leaf[order], self.posterior.data)
+        data = batches.take(self.posterior.data, jnp.asarray(order))
         return dataclasses.replace(self, posterior=dataclasses.replace(self.posterior, data=data))
 
     def params(self, position: Any) -> PyTree:
@@ -102,9 +106,7 @@ def prepare(loss_fn: LossFn, prior: Prior, data: PyTree) -> Model:
 def of_vector(
     function: Callable[..., jax.Array], template: PyTree, vector: jax.Array, *rest: PyTree
 ) -> jax.Array:
-    # A sum over n rows magnifies rounding, and accelerators round matrix products coarsely.
-    with jax.default_matmul_precision("float32"):
-        return function(ravel_pytree(template)[1](vector), *rest)
+    return function(ravel_pytree(template)[1](vector), *rest)
 
 
 def _log_prob(log_prob: Partial, template: PyTree, vector: jax.Array) -> jax.Array:

@@ -42,9 +42,8 @@ class Swarm:
     def __init__(
         self, model: Model, key: jax.Array, copies: int, size: int, budget: Budget
     ) -> None:
-        on_cpu = jax.default_backend() == "cpu"
         self.model, self.budget, self.count = model, budget, copies * size
-        self.ensemble = Ensemble(key, copies, 1 if on_cpu else copies, threaded=on_cpu)
+        self.ensemble = Ensemble.of_replicates(key, copies, model.meshed)
         self.size = size
         self.moved = self.crossed = 0  # moves in all, and those on the way
         self.acceptance = math.nan  # of the shortest trajectories in the last call
@@ -80,10 +79,7 @@ class Swarm:
         if behind.any():
             sources = np.where(behind, self.log_evidence.argmax(), np.arange(len(behind)))
             everyone, self.log_evidence = gather(self.groups), self.log_evidence[sources]
-            self.groups = [
-                jax.device_put(Particles(*(part[sources[ids]] for part in everyone)))
-                for ids in self.ensemble.ids
-            ]
+            self.groups = self.ensemble.split(Particles(*(part[sources] for part in everyone)))
 
     def cross(self, crossing: Crossing, moves: int) -> None:
         for _ in self._windows(crossing, np.linspace(0, 1, moves + 1), resample_below=0.5):
@@ -158,7 +154,7 @@ def _start(key: jax.Array, draw: Partial, size: int) -> tuple[Particles, jax.Arr
     return Particles(position, jnp.where(gain > -jnp.inf, log_weight - gain, gain)), gain
 
 
-@chain_program()
+@chain_program(donate=True)
 def _step(key: jax.Array, bridge: Bridge, moves: Moves, particles: Particles) -> Any:
     return smc_step(key, bridge, moves, particles)
 

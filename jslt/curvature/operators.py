@@ -13,7 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jslt.data import batches, trees
+from jslt.data import batches, sharding, trees
 from jslt.data.parameters import Frozen, Weights
 from jslt.data.trees import PyTree, pytree_dataclass, static
 from jslt.posteriors.builders import Posterior
@@ -102,8 +102,9 @@ class Curvature:
         return [path for path in self.frozen.paths if path in self.center]
 
     def _flat(self, weights: Weights) -> tuple[jax.Array, Callable[..., list[jax.Array]]]:
-        return ravel_pytree([weights[path] for path in self._order])
+        return ravel_pytree([sharding.whole(jnp.asarray(weights[path])) for path in self._order])
 
     def weights(self, vector: jax.Array | np.ndarray) -> Weights:
         leaves = self._flat(self.center)[1](jnp.asarray(vector, self.dtype))
-        return dict(zip(self._order, leaves, strict=True))
+        pairs = zip(self._order, leaves, strict=True)
+        return {path: sharding.like(leaf, self.center[path]) for path, leaf in pairs}

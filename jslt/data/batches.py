@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jslt.data import bits
+from jslt.data import bits, sharding
 from jslt.data.streams import Stream
 from jslt.data.trees import PyTree
 
@@ -37,7 +37,8 @@ def take(data: PyTree, rows: jax.Array | None) -> PyTree:
         return data.take(jnp.arange(row_count(data)) if rows is None else jnp.asarray(rows))
     if rows is None:
         return data
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[rows].get(mode="clip"), data)
+    arrays = jax.tree.map(jnp.asarray, data)
+    return jax.tree.map(lambda x: x.at[rows].get(mode="clip", **sharding.gathered(x)), arrays)
 
 
 def random_rows(

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jslt.data import sharding
 from jslt.data.trees import PyTree, Scalar
 
 ROWS, SIGNS, SIZES = 0, 1, (2, 3)  # independent streams from one key
@@ -20,11 +21,16 @@ ROWS, SIGNS, SIZES = 0, 1, (2, 3)  # independent streams from one key
 
 def words(key: jax.Array, stream: int, start: int | jax.Array, count: int) -> jax.Array:
     """Words `start` to `start + count` of one of the key's streams, as uint32."""
+    counters = jnp.arange(count, dtype=jnp.uint32) + jnp.asarray(start, jnp.uint32)
+    # Fused, XLA would hash again for each of a word's bits.
+    return _hash(key, stream, counters, fused=count <= 1024)
+
+
+def _hash(key: jax.Array, stream: int, counters: jax.Array, fused: bool) -> jax.Array:
+    """A real loop makes XLA store the result."""
     seed = jax.random.key_data(key)
-    x = jnp.arange(count, dtype=jnp.uint32) + jnp.asarray(start, jnp.uint32)
     salts = jnp.stack([seed[0], _avalanche(seed[-1] + stream)])
-    # A real loop makes XLA store the words. Fused, it would hash again for each of their bits.
-    return jax.lax.fori_loop(0, 2, lambda i, x: _avalanche(x + salts[i]), x, unroll=count <= 1024)
+    return jax.lax.fori_loop(0, 2, lambda i, x: _avalanche(x + salts[i]), counters, unroll=fused)
 
 
 def _avalanche(x: jax.Array) -> jax.Array:
@@ -62,6 +68,10 @@ def _top_bits(key: jax.Array, like: PyTree, *streams: int) -> PyTree:
     tables = [(math.prod(leaf.shape[:-1]), *(leaf.shape[-1:] or (1,))) for leaf in leaves]
     tables = [table if table[0] >= 32 else (math.prod(table), 1) for table in tables]
     counts = [math.ceil(rows / 32) * columns for rows, columns in tables]
+    if any(map(sharding.is_meshed, leaves)):
+        starts = np.cumsum([0, *counts[:-1]]).tolist()
+        own = functools.partial(_in_place, key, streams)
+        return jax.tree.unflatten(structure, map(own, leaves, tables, starts))
     packed = functools.reduce(operator.and_, (words(key, s, 0, sum(counts)) for s in streams))
     shifts = jnp.arange(32, dtype=jnp.uint32)[None, :, None]
     shares = jnp.split(packed, np.cumsum(counts)[:-1])
@@ -70,3 +80,19 @@ def _top_bits(key: jax.Array, like: PyTree, *streams: int) -> PyTree:
         for leaf, (rows, columns), own in zip(leaves, tables, shares, strict=True)
     ]
     return jax.tree.unflatten(structure, unpacked)
+
+
+def _in_place(
+    key: jax.Array, streams: tuple[int, ...], leaf: jax.Array, table: tuple[int, ...], start: int
+) -> jax.Array:
+    """The same words from each element's own index, so that a device makes only its share."""
+    row = column = sharding.like(jnp.zeros(leaf.shape, jnp.uint32), leaf)
+    for axis, length in enumerate(leaf.shape):
+        index = jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
+        if axis == leaf.ndim - 1 and table[1] > 1:
+            column = column + index
+        else:
+            row = row * length + index
+    counters = jnp.uint32(start) + row // 32 * table[1] + column
+    word = functools.reduce(operator.and_, (_hash(key, s, counters, True) for s in streams))
+    return sharding.like(word << row % 32, leaf)

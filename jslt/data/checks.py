@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jslt.data import sharding
 from jslt.data.streams import Stream
 from jslt.data.trees import PyTree
 
@@ -40,6 +41,11 @@ def named(name: str, things: Any) -> Mapping[str, Any]:
     if not (isinstance(things, Mapping) and things and all(isinstance(k, str) for k in things)):
         raise TypeError(f"{name} must be a dict with at least one entry, and names as its keys.")
     return things
+
+
+def no_checkpoint(settings: Mapping[str, Any]) -> None:
+    if "checkpoint" in settings:
+        raise TypeError("A checkpoint holds one run, and this makes several. Use jslt.sweep.")
 
 
 def prng_key(key: Any) -> jax.Array:
@@ -107,6 +113,12 @@ def like(data: PyTree, other: PyTree, name: str, dtype: jnp.dtype) -> PyTree:
 def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype, first_row: int) -> jax.Array:
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf
+    if sharding.is_split(leaf):
+        array = leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+        if (fault := _not_finite(array)) is not None:
+            bad = ~jnp.isfinite(array).all(axis=tuple(range(1, array.ndim)))
+            raise ValueError(f"{path} has {fault} in row {np.argmax(sharding.whole(bad))}.")
+        return array
     values = np.asarray(leaf)
     if values.dtype.kind in "OSUMm":
         raise ValueError(f"{path} holds {values.dtype} values, not numbers.")
@@ -131,11 +143,16 @@ def _clean_leaf(path: str, leaf: Any, dtype: jnp.dtype, first_row: int) -> jax.A
 def first_not_finite(leaves: dict[str, jax.Array]) -> str | None:
     """Name the first leaf with a NaN or an infinity, as in "params['w'] has NaN"."""
     for path, leaf in leaves.items():
-        values = np.asarray(leaf)
-        bad = values[~np.isfinite(values)]
-        if bad.size:
-            return f"{path} has {spell(bad[0])}"
+        if (fault := _not_finite(leaf)) is not None:
+            return f"{path} has {fault}"
     return None
+
+
+def _not_finite(leaf: Any) -> str | None:
+    values = sharding.for_reading(leaf)
+    if (abs(values) < math.inf).all():
+        return None
+    return "NaN" if (values != values).any() else "inf" if values.max() > -values.min() else "-inf"
 
 
 def spell(value: Any) -> str:

@@ -1,6 +1,8 @@
 """One loss per example, whatever shape the user's function returns."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,18 @@ from jslt.data.trees import PyTree
 LossFn = Callable[..., jax.Array]
 
 
+def at_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Accelerators round float32 matrix products to 8 or 11 bits, and nβ would magnify that."""
+
+    @functools.wraps(function)
+    def precise(*arguments: Any, **named: Any) -> Any:
+        with jax.default_matmul_precision("float32"):
+            return function(*arguments, **named)
+
+    return precise
+
+
+@at_full_precision
 def per_example(loss_fn: LossFn, params: PyTree, batch: PyTree) -> jax.Array:
     """The loss of each row, averaged over any tokens. A potential (`batch` is None) gives one."""
     if batch is None:

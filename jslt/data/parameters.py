@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslt.data import masks, models, trees
+from jslt.data import masks, models, sharding, trees
 from jslt.data.trees import PyTree, pytree_dataclass, static
 
 Weights = dict[str, jax.Array]  # what is sampled of each leaf, by its path in the user's tree
@@ -17,7 +17,7 @@ class Frozen:
     """What is left of a parameter tree when the sampled weights are taken out."""
 
     arrays: dict[str, jax.Array]
-    picks: dict[str, jax.Array]  # flat indices into those arrays that are sampled in part
+    picks: dict[str, tuple[jax.Array, ...]]  # indices into those arrays that are sampled in part
     objects: tuple[tuple[str, Any], ...] = static()
     paths: tuple[str, ...] = static()
     structure: Any = static()
@@ -27,8 +27,9 @@ class Frozen:
         leaves = dict(self.objects) | self.arrays | weights
         for path, picks in self.picks.items():
             whole = self.arrays[path]
-            flat = whole.ravel().at[picks].set(weights[path], unique_indices=True)
-            leaves[path] = flat.reshape(whole.shape)
+            own = jax.typeof(whole).sharding
+            layout = {"out_sharding": own} if own.mesh.explicit_axes else {}
+            leaves[path] = whole.at[picks].set(weights[path], unique_indices=True, **layout)
         tree = self.structure.unflatten(leaves[path] for path in self.paths)
         return models.put_together(tree, self.graph)
 
@@ -39,7 +40,7 @@ class Frozen:
         for path, leaf in leaves.items():
             if (shape := np.shape(leaf)) != (own := (like | self.arrays)[path].shape):
                 raise ValueError(f"{path} has shape {own}, and the vector's has {shape}.")
-        return leaves | {path: jnp.ravel(leaves[path])[picks] for path, picks in self.picks.items()}
+        return leaves | {path: _picked(leaves[path], picks) for path, picks in self.picks.items()}
 
 
 def split(params: PyTree, mask: PyTree = None) -> tuple[Weights, Frozen]:
@@ -76,8 +77,9 @@ def split(params: PyTree, mask: PyTree = None) -> tuple[Weights, Frozen]:
         if on.all():
             weights[path] = trees.widen(leaves.pop(path))
         elif on.any():
-            picks[path] = jnp.asarray(np.flatnonzero(np.broadcast_to(on, leaves[path].shape)))
-            weights[path] = trees.widen(leaves[path]).ravel()[picks[path]]
+            indices = np.nonzero(np.broadcast_to(on, leaves[path].shape))
+            picks[path] = tuple(map(jnp.asarray, indices))
+            weights[path] = _picked(trees.widen(leaves[path]), picks[path])
     if not weights:
         raise ValueError("mask selects nothing: it is True at no trained weight of params.")
 
@@ -88,6 +90,11 @@ def split(params: PyTree, mask: PyTree = None) -> tuple[Weights, Frozen]:
     }
     objects = tuple((path, leaf) for path, leaf in leaves.items() if path not in arrays)
     return weights, Frozen(arrays, picks, objects, paths, structure, graph)
+
+
+def _picked(leaf: Any, picks: tuple[jax.Array, ...]) -> jax.Array:
+    leaf = jnp.asarray(leaf)
+    return leaf.at[picks].get(**sharding.gathered(leaf))
 
 
 def is_array(leaf: Any) -> bool:

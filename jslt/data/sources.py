@@ -1,6 +1,6 @@
 """Open a user's data: arrays, memory-mapped arrays, or sources that give a row for an index."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -34,19 +34,17 @@ def open_data(
         raise ValueError(f"{name} has {rows:,} rows, and the limit is {MOST_ROWS:,}. Take fewer.")
 
     data = jax.tree.map(lambda leaf: leaf if checks.is_source(leaf) else np.asarray(leaf), data)
-    first = _read(data, name, np.zeros(1, int))
+    first = first_rows(data, 1, name)
     types = jax.tree.map(np.asarray, checks.clean_data(first, dtype, name))
     row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(types))
-    resident, chunks = rows * row_bytes <= RESIDENT_BYTES, []
-    size = int(np.clip(CHUNK_BYTES // max(row_bytes, 1), 1, CHUNK_ROWS))
-    for start in range(0, rows, size):
+    resident, kept = rows * row_bytes <= RESIDENT_BYTES, []
+    for start, chunk in chunks(data, name):
         on_progress(start / rows)
-        chunk = _read(data, name, np.arange(start, min(start + size, rows)))
         _same_kind(first, chunk, name, start)
         checks.clean_data(chunk, dtype, name, first_row=start)
-        chunks += [chunk] * resident
+        kept += [chunk] * resident
     if resident:
-        return checks.clean_data(jax.tree.map(lambda *x: np.concatenate(x), *chunks), dtype, name)
+        return checks.clean_data(jax.tree.map(lambda *x: np.concatenate(x), *kept), dtype, name)
 
     def read(rows: np.ndarray) -> PyTree:
         batch = _read(data, name, rows)
@@ -55,10 +53,23 @@ def open_data(
     return Stream(Reader(read, rows, leaves, (jax.tree.structure(types), np.dtype(dtype))))
 
 
+def chunks(data: PyTree, name: str = "data") -> Iterator[tuple[int, PyTree]]:
+    """All rows on the host, a few at a time, each part with the number of its first row."""
+    rows = checks.same_length(data, name)
+    row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(first_rows(data, 1, name)))
+    size = int(np.clip(CHUNK_BYTES // max(row_bytes, 1), 1, CHUNK_ROWS))
+    for start in range(0, rows, size):
+        yield start, _read(data, name, np.arange(start, min(start + size, rows)))
+
+
+def first_rows(data: PyTree, count: int, name: str = "data") -> PyTree:
+    return _read(data, name, np.arange(count))
+
+
 def _read(data: PyTree, name: str, rows: np.ndarray) -> PyTree:
     def read_leaf(leaf: Any) -> PyTree:
         if not checks.is_source(leaf):
-            return leaf[rows]
+            return np.asarray(leaf)[rows]
         fetch = getattr(leaf, "__getitems__", lambda rows: [leaf[row] for row in rows])
         records = fetch(rows.tolist())
         if (gone := next((i for i, r in enumerate(records) if r is None), None)) is not None:

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+
+from jslt.data import sharding
 
 PyTree = Any
 Scalar = float | jax.Array
@@ -51,8 +52,10 @@ def scale(weight: Scalar, tree: PyTree) -> PyTree:
 
 
 def dot(tree: PyTree, other: PyTree) -> jax.Array:
-    products = jax.tree.map(partial(jnp.vdot, precision="highest"), tree, other)
-    return jnp.asarray(sum(jax.tree.leaves(products)))
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        return (a * b).sum() if sharding.is_meshed(a) else jnp.vdot(a, b, precision="highest")
+
+    return jnp.asarray(sum(jax.tree.leaves(jax.tree.map(product, tree, other))))
 
 
 def widen(tree: PyTree) -> PyTree:

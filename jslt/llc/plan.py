@@ -4,14 +4,15 @@ No value enters these choices, so a call with new parameters runs the code alrea
 """
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
 
-from jslt.data import memory, trees
+from jslt.data import memory, sharding, trees
 from jslt.data.streams import Stream
 from jslt.samplers.protocol import Sampler, batch_rows
-from jslt.tuning.ensemble import Ensemble
+from jslt.tuning.ensemble import LANES, Ensemble, free_devices
 from jslt.tuning.exact import ExactRun
 from jslt.tuning.frames import Frame, WhitenedFrame
 from jslt.tuning.langevin import LangevinRun
@@ -35,8 +36,11 @@ def plan_run(
 ) -> Run:
     """`minibatches` says that the user asked for batches smaller than the data."""
     on_cpu, dimension = jax.default_backend() == "cpu", target.dimension
+    devices = 1 if target.meshed else len(free_devices())
+    lanes = LANES.get() if on_cpu else 1
     row_work = max(dimension, target.activations)
-    small = dimension <= DENSE_LIMIT and not isinstance(target.posterior.data, Stream)
+    dense = dimension <= DENSE_LIMIT and not target.is_split
+    small = dense and not isinstance(target.posterior.data, Stream)
     exact = sampler is None and not minibatches and small and target.rows * row_work <= SMALL
     if exact:
         target.batch_size = target.rows
@@ -51,25 +55,27 @@ def plan_run(
     # Tiny gradients cost less than their dispatch, so many chains share one.
     tiny = exact or (sampler is not None and small and rows * row_work <= SMALL)
     if tiny:
-        chains = chains or int(np.clip(2 ** int(np.log2(SMALL / (rows * row_work))), 8, 256))
-        group = chains // 2 if on_cpu and chains % 2 == 0 else chains
+        wanted = max(int(np.clip(2 ** int(np.log2(SMALL / (rows * row_work))), 8, 256)), lanes)
     else:
-        chains = chains or (2 if row_work > LARGE else 4)
-        group = 1 if on_cpu else chains
+        wanted = 2 if row_work > LARGE else max(4, lanes)
+    chains = chains or math.ceil(wanted / devices) * devices
+    side_by_side = tiny or not (on_cpu or target.meshed)
+    group = chains // math.gcd(chains, lanes) if side_by_side else 1
     # XLA spreads a large batch over the cores by itself, and each thread would hold its own.
     threaded = on_cpu and (tiny or rows * target.activations < max(SMALL, dimension))
+    held = math.ceil(chains / devices)
     memory.require(
-        chains * COPIES * dimension * trees.dtype(target.center).itemsize
-        + group * rows * target.bytes_per_row,
+        held * COPIES * sharding.local_size(target.center) * trees.dtype(target.center).itemsize
+        + min(group, held) * rows * target.bytes_per_row,
         f"{chains:,} chains on {rows:,} rows at a time",
         "Lower chains, take minibatches, or sample fewer weights with mask.",
     )
 
-    ensemble = Ensemble(key, chains, group, threaded)
+    ensemble = Ensemble(key, chains, group, threaded, target.meshed)
     max_steps = max_steps or max(2_000_000 if exact else 1_000_000, 20_000 * target.per_pass)
     if exact:
         return ExactRun(WhitenedFrame(target, thermal_width), ensemble, max_steps)
     if sampler is not None:
         return Run(Frame(target, thermal_width), ensemble, sampler, max_steps)
-    frame = (WhitenedFrame if dimension <= DENSE_LIMIT else Frame)(target, thermal_width)
+    frame = (WhitenedFrame if dense else Frame)(target, thermal_width)
     return LangevinRun(frame, ensemble, max_steps, heat_share)

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jax.tree_util import Partial
 
-from jslt.data import batches, checks, trees
+from jslt.data import batches, checks, sharding, trees
 from jslt.data.losses import LossFn, per_example
 from jslt.data.streams import Stream
-from jslt.data.trees import PyTree, Scalar, pytree_dataclass
+from jslt.data.trees import PyTree, Scalar, pytree_dataclass, static
 from jslt.posteriors.priors import Prior, localizing_prior
 
 
@@ -29,6 +31,8 @@ class Posterior:
     nbeta: Scalar
     baseline: jax.Array | None = None
     """Per-example losses to subtract, so that the same rows cancel each other's noise."""
+    row_sharding: NamedSharding | None = static(default=None)
+    """A batch is split over the devices as the data's rows are."""
 
     def __call__(self, params: PyTree, batch: PyTree = None) -> jax.Array:
         losses = self.losses(params) if batch is None else per_example(self.loss_fn, params, batch)
@@ -36,8 +40,21 @@ class Posterior:
 
     def losses(self, params: PyTree, rows: jax.Array | None = None) -> jax.Array:
         """The losses of the given rows (all by default), less their baseline."""
-        losses = per_example(self.loss_fn, params, batches.take(self.data, rows))
+        losses = sharding.whole(per_example(self.loss_fn, params, self.batch(rows)))
+        losses = losses if rows is None else losses[: len(rows)]
         return losses if self.baseline is None else losses - batches.take(self.baseline, rows)
+
+    @property
+    def row_parts(self) -> int:
+        return sharding.parts(self.row_sharding)
+
+    def batch(self, rows: jax.Array | None) -> PyTree:
+        """The given rows, and as many more as it takes to split them evenly over the devices."""
+        if rows is None or self.row_sharding is None:
+            return batches.take(self.data, rows)
+        batch = batches.take(self.data, jnp.pad(rows, (0, -len(rows) % self.row_parts)))
+        mesh, (axes,) = self.row_sharding.mesh, self.row_sharding.spec
+        return jax.tree.map(lambda leaf: sharding.lay_out(leaf, mesh, axes), batch)
 
     def expecting(self, rows: Callable[[], jax.Array | None]) -> "Posterior":
         """Tell streamed data which rows will be wanted after the next ones."""
@@ -82,4 +99,4 @@ def _rows(data: PyTree) -> int:
 def _build(loss_fn: LossFn, prior: Prior, data: PyTree, nbeta: Scalar) -> Posterior:
     if not isinstance(prior, Prior):
         raise TypeError(f"prior must be a jslt.Prior, not {type(prior).__name__}.")
-    return Posterior(trees.as_pytree(loss_fn), prior, data, nbeta)
+    return Posterior(trees.as_pytree(loss_fn), prior, data, nbeta, None, sharding.of_rows(data))

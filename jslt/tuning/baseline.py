@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jslt.chains.probes import roughness
+from jslt.data import sharding
 from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior
 from jslt.tuning.faults import explain_bad_gradient
@@ -47,7 +48,7 @@ class Baseline:
             target = self.target
             raise explain_bad_gradient(target.posterior, target.center, target.batch_size) from None
         if mode is not None:
-            self.run.frame.move_origin(mode.position)
+            self.run.frame.move_to(self.run.frame.weights(mode.position))
             self.center_energy -= mode.energy
             self.mode = Mode(
                 self.run.frame.origin, 0.0, mode.potential - mode.energy, mode.error, 0
@@ -81,7 +82,7 @@ class Baseline:
         # Unequal losses round independently.
         averaged = len(losses) if losses.std(dtype=float) > grid else 1
         weights = jax.tree.leaves(self.target.center)
-        jitter = sum((np.finfo(w.dtype).eps * np.linalg.norm(np.asarray(w))) ** 2 for w in weights)
+        jitter = sum((np.finfo(w.dtype).eps * sharding.norm(w)) ** 2 for w in weights)
         return (
             self.target.nbeta * grid / math.sqrt(12 * averaged)
             + float(jitter) / 24 / self.run.frame.thermal_width**2

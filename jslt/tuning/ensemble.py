@@ -1,13 +1,17 @@
-"""Run the chains a window at a time, on every core or accelerator lane."""
+"""Run the chains a window at a time, on every core or device."""
 
-import itertools
+import contextlib
+import contextvars
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jslt.chains.run import for_each_chain
 from jslt.data.trees import PyTree
@@ -16,20 +20,63 @@ from jslt.tuning import programs
 Groups = list[PyTree]  # for each group, a tree whose leaves have a leading axis over its chains
 ChainProgram = Any  # a jitted function
 
+BY_CHAIN = PartitionSpec("chains")
+# The cores that a plan aims to fill. It is fixed, so that a key's answer is the same on any CPU.
+LANES = contextvars.ContextVar("lanes", default=2)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def filling_all_cores() -> Iterator[None]:
+    token = LANES.set(max(2 ** int(np.log2(cores())), LANES.get()))
+    try:
+        yield
+    finally:
+        LANES.reset(token)
+
+
+def free_devices() -> list[Any]:
+    """This process's devices, or just the one that `jax.default_device` has chosen."""
+    devices = jax.local_devices()
+    return devices if jax.default_device.value is None else devices[:1]
+
 
 class Ensemble:
-    """Chains in equal groups. A group is one `vmap`, and groups run in threads.
+    """Chains in equal groups, each of them one `vmap`. A chain's keys depend on its number alone.
 
-    XLA runs small CPU programs on one core, so threads are what fills the others. The grouping
-    and every chain's keys are the same for any number of cores.
+    With several devices, one program runs all groups, and each device has its share. On a lone
+    CPU the groups run in threads, since XLA keeps a small program on one core. A model that is
+    `meshed` has taken the devices itself, so its groups run in turn.
     """
 
-    def __init__(self, key: jax.Array, chains: int, group_size: int, threaded: bool) -> None:
-        self.key, self.chains = key, chains
-        self.ids = list(np.arange(chains, dtype=np.uint32).reshape(-1, group_size))
-        self.ticks = itertools.count()
-        self.pool = ThreadPoolExecutor(os.cpu_count()) if threaded else None
+    def __init__(
+        self, key: jax.Array, chains: int, group_size: int, threaded: bool, meshed: bool
+    ) -> None:
+        self.key, self.chains, self.group_size, self.tick = key, chains, group_size, 0
+        devices = [] if meshed else free_devices()
+        used = max(count for count in range(1, max(len(devices), 1) + 1) if chains % count == 0)
+        self.mesh = Mesh(np.array(devices[:used]), "chains") if used > 1 else None
+        numbers = np.arange(chains, dtype=np.uint32)
+        self.ids = [numbers] if self.mesh else list(numbers.reshape(-1, group_size))
+        alone = self.mesh is None and not meshed
+        self.pool = ThreadPoolExecutor(cores()) if threaded and alone else None
         self.thread_safe: dict[Any, bool] = {}
+        self.copies: dict[Any, dict[int, tuple[Any, jax.Array]]] = {}
+
+    @classmethod
+    def of_replicates(cls, key: jax.Array, copies: int, meshed: bool) -> "Ensemble":
+        """For populations of particles, each of which is enough work for a core."""
+        on_cpu = jax.default_backend() == "cpu"
+        return cls(key, copies, 1 if on_cpu else copies, on_cpu, meshed)
+
+    def split(self, everyone: PyTree, upload: bool = True) -> Groups:
+        """The inverse of `gather`."""
+        groups = [jax.tree.map(operator.itemgetter(ids), everyone) for ids in self.ids]
+        place = self.mesh and NamedSharding(self.mesh, BY_CHAIN)
+        return jax.device_put(groups, place) if upload else groups
 
     def map(
         self,
@@ -43,13 +90,17 @@ class Ensemble:
 
         With `in_turn`, groups run one after another and so share their scratch memory.
         """
-        tick, x64 = np.uint32(next(self.ticks)), jax.enable_x64.value
+        tick, self.tick = np.uint32(self.tick), self.tick + 1
+        key, shared = self._on_every_device(program, (self.key, shared))
+        layout, x64 = (self.mesh, self.group_size == 1), jax.enable_x64.value
+        device = jax.default_device.value
 
         def arguments(ids: np.ndarray, *own: PyTree) -> tuple[Any, ...]:
-            return self.key, tick, ids, shared, own[:1], own[1:], tuple(static.items())
+            return key, tick, ids, shared, own[:1], own[1:], layout, tuple(static.items())
 
         def run(job: tuple[Any, ...]) -> PyTree:
-            with jax.enable_x64(x64):  # the caller's setting may be local to its thread
+            # The caller's settings may be local to its thread.
+            with jax.enable_x64(x64), jax.default_device(device):
                 return jax.block_until_ready(program(*job))
 
         jobs = [arguments(*job) for job in zip(self.ids, *groups, strict=True)]
@@ -62,7 +113,26 @@ class Ensemble:
             done.append(run(jobs.pop(0)))  # this thread compiles the program for all
         return [*done, *(self.pool.map if self.thread_safe[kind] else map)(run, jobs)]
 
+    def _on_every_device(self, program: ChainProgram, tree: PyTree) -> PyTree:
+        """Copies are kept while a program still uses them, so the data crosses over only once."""
+        if self.mesh is None:
+            return tree
+        everywhere = NamedSharding(self.mesh, PartitionSpec())
+        known = {name: pair for held in self.copies.values() for name, pair in held.items()}
+        held = self.copies[program] = {}
+
+        def copy(leaf: Any) -> Any:
+            if not isinstance(leaf, jax.Array):
+                return leaf
+            if id(leaf) not in known:
+                known[id(leaf)] = leaf, jax.device_put(leaf, everywhere)
+            held[id(leaf)] = known[id(leaf)]
+            return held[id(leaf)][1]
+
+        return jax.tree.map(copy, tree)
+
     def close(self) -> None:
+        self.copies.clear()
         if self.pool is not None:
             self.pool.shutdown(cancel_futures=True)
 
@@ -81,17 +151,29 @@ def chain_program(donate: bool = False) -> Callable[[Callable[..., PyTree]], Cha
             shared: Any,
             first: Any,
             rest: Any,
+            layout: tuple[Mesh | None, bool],
             static: Any,
         ) -> PyTree:
-            def one_chain(chain: jax.Array, *own: PyTree) -> PyTree:
-                chain_key = jax.random.fold_in(jax.random.fold_in(key, tick), chain)
-                return function(chain_key, *shared, *own, **dict(static))
+            mesh, one_by_one = layout
 
-            return for_each_chain(one_chain, ids, *first, *rest)
+            def one_chain(key: jax.Array, shared: Any, chain: jax.Array, *own: PyTree) -> PyTree:
+                return function(jax.random.fold_in(key, chain), *shared, *own, **dict(static))
+
+            def on_device(key: jax.Array, shared: Any, own: Any) -> PyTree:
+                if one_by_one and len(own[0]) > 1:
+                    return jax.lax.map(lambda one: one_chain(key, shared, *one), own)
+                return for_each_chain(partial(one_chain, key, shared), *own)
+
+            specs: Any = {"in_specs": (jax.P(), jax.P(), BY_CHAIN), "out_specs": BY_CHAIN}
+            run = (
+                jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs) if mesh else on_device
+            )
+            return run(jax.random.fold_in(key, tick), shared, (ids, *first, *rest))
 
         for_group.__name__ = function.__name__
         donated = ("first",) if donate else ()
-        return programs.program(static_argnames="static", donate_argnames=donated)(for_group)
+        options = {"static_argnames": ("layout", "static"), "donate_argnames": donated}
+        return programs.program(**options)(for_group)
 
     return decorate
 

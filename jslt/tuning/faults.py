@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslt.data import batches, checks
-from jslt.data.losses import as_array, per_example
+from jslt.data import batches, bits, checks
+from jslt.data.losses import as_array
 from jslt.data.parameters import Weights
 from jslt.posteriors.builders import Posterior
 from jslt.posteriors.gradients import loss_gradient
@@ -61,16 +61,12 @@ def rows_are_independent(posterior: Posterior, center: Weights, batch_size: int)
     """Whether a few rows have the same losses in other company."""
     if (n := batches.row_count(posterior.data)) == 1:
         return jnp.array(True)
-    rows = jnp.asarray(np.linspace(0, n - 1, min(max(batch_size, 2), n, 8)), jnp.int32)
-
-    def nudged(w: jax.Array) -> jax.Array:
-        """Off the minimum, where the losses are more than rounding error."""
-        return w * (1 + 0.1 * jnp.cos(jnp.arange(w.size, dtype=w.dtype)).reshape(w.shape))
-
-    weights = jax.tree.map(nudged, center)
-    batch = batches.take(posterior.data, rows)
+    count = min(max(batch_size, 2), n, 8)
+    rows = jnp.asarray(np.linspace(0, n - 1, count + -count % posterior.row_parts), jnp.int32)
+    weights = nudged(center)
+    batch = posterior.batch(rows)
     returned = posterior.loss_fn(weights, batch)
-    whole, losses = as_array(returned), per_example(posterior.loss_fn, weights, batch)
+    whole, losses = as_array(returned), posterior.losses(weights, rows)
     if whole.size == 1:  # `losses` came from one row at a time: their mean or their sum will do
         usual, regrouped = whole.reshape(1), [losses.mean()[None], losses.sum()[None]]
     else:
@@ -82,6 +78,12 @@ def rows_are_independent(posterior: Posterior, center: Weights, batch_size: int)
     return jnp.array(
         [jnp.allclose(usual, x, 0, tolerance, equal_nan=True) for x in regrouped]
     ).any()
+
+
+def nudged(weights: Weights) -> Weights:
+    """Off the minimum, where the losses are more than rounding error."""
+    shares = bits.near_normal(jax.random.key(0, impl="threefry2x32"), weights)
+    return jax.tree.map(lambda w, share: w * (1 + 0.07 * share), weights, shares)
 
 
 def in_row(posterior: Posterior, row: int) -> str:

@@ -49,9 +49,9 @@ class Frame:
     def weights(self, position: PyTree) -> Weights:
         return position
 
-    def move_origin(self, position: PyTree) -> None:
-        self.origin = position
-        self.target.rebase(position)
+    def move_to(self, weights: Weights) -> None:
+        self.origin = weights
+        self.target.rebase(weights)
 
 
 class WhitenedFrame(Frame):
@@ -90,9 +90,9 @@ class WhitenedFrame(Frame):
         self.axes = axes
         self._upload()
 
-    def move_origin(self, position: PyTree) -> None:
-        self.anchor = self.weights(position)
-        self.target.rebase(self.anchor)
+    def move_to(self, weights: Weights) -> None:
+        self.anchor = weights
+        self.target.rebase(weights)
         self._upload()
 
     def distances(self, positions: np.ndarray) -> np.ndarray:

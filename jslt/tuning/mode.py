@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jslt.data import batches, trees
+from jslt.data import batches, sharding, trees
 from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior
 from jslt.posteriors.gradients import accumulate, with_prior
@@ -165,7 +165,13 @@ def _visit(
 
 @program(static_argnames="memory")
 def _no_pairs(position: PyTree, memory: int) -> Any:
-    return optax.scale_by_lbfgs(memory).init(position)
+    pairs = optax.scale_by_lbfgs(memory).init(position)
+
+    def alike(zeros: PyTree) -> PyTree:
+        return jax.tree.map(lambda x, w: sharding.like(x, x + w), zeros, position)
+
+    weights = ("params", "updates", "diff_params_memory", "diff_updates_memory")
+    return pairs._replace(**{name: alike(getattr(pairs, name)) for name in weights})
 
 
 @program(donate_argnames=("position", "gradient", "pairs"))

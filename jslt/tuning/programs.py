@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jslt.data.losses import at_full_precision
 from jslt.data.trees import PyTree
 
-MOST_PROBLEMS = 8
+MOST_PROBLEMS = 16
 
 _programs: list[Any] = []
 _problems: list[Any] = []
@@ -20,7 +21,7 @@ _problems: list[Any] = []
 
 def program(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def decorate(function: Callable[..., Any]) -> Any:
-        _programs.append(jax.jit(function, **options))
+        _programs.append(jax.jit(at_full_precision(function), **options))
         return _programs[-1]
 
     return decorate

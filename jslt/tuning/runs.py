@@ -47,7 +47,10 @@ class Run:
 
     def position_of(self, chain: int) -> PyTree:
         group, member = divmod(chain, self.ensemble.chains // len(self.states))
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[member], self.states[group].position)
+        position = self.states[group].position
+        if self.target.meshed:
+            return jax.tree.map(lambda leaf: leaf[member], position)
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[member], position)
 
     def start(self) -> None:
         shared = (self.sampler, self.frame.posterior, self.frame.origin)

@@ -65,7 +65,7 @@ class SteeredRun(Run):
             self.next_whitening = 8 if frame.settled else self.windows + 1
         else:
             self.next_whitening = self.windows * (8 if frame.settled else 2)
-        self.restart([jax.device_put(p) for p in np.split(positions, len(self.states))])
+        self.restart(self.ensemble.split(positions))
         return True
 
 

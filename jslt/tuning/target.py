@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jslt.data import batches, checks, memory, parameters, trees
+from jslt.data import batches, checks, memory, parameters, sharding, trees
 from jslt.data.losses import LossFn
 from jslt.data.parameters import Frozen, Weights
 from jslt.data.sources import open_data
@@ -63,7 +63,16 @@ class Target:
 
     @property
     def bytes_per_row(self) -> int:
-        return self.activations * trees.dtype(self.center).itemsize
+        """On each device."""
+        return self.activations * trees.dtype(self.center).itemsize // self.posterior.row_parts
+
+    @property
+    def meshed(self) -> bool:
+        return sharding.on_mesh(self.posterior)
+
+    @property
+    def is_split(self) -> bool:
+        return any(map(sharding.is_split, self.center.values()))
 
     def localize(self, localization: float) -> None:
         self.localization = localization
@@ -130,9 +139,7 @@ def of_weights(function: LossFn, frozen: Frozen) -> Partial:
 def _loss_of_weights(
     loss_fn: LossFn, frozen: Frozen, weights: Weights, *batch: PyTree
 ) -> jax.Array:
-    # nβ magnifies any rounding, and accelerators round matrix products coarsely by default.
-    with jax.default_matmul_precision("float32"):
-        return loss_fn(frozen.merge(weights), *batch)
+    return loss_fn(frozen.merge(weights), *batch)
 
 
 @program(static_argnames="batch_size")
@@ -156,8 +163,9 @@ def _coarsest_grid(jaxpr: Any) -> float:
 
 
 def activations_per_row(posterior: Posterior, center: PyTree) -> int:
-    one, two = (trees.size(_backward_pass.eval_shape(posterior, center, rows)) for rows in (2, 3))
-    return max(two - one, 1)
+    unit = posterior.row_parts
+    one, two = (trees.size(_backward_pass.eval_shape(posterior, center, k * unit)) for k in (2, 3))
+    return max((two - one) // unit, 1)
 
 
 @program(static_argnames="rows")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslt.data import batches, bits, trees
+from jslt.data import batches, bits, sharding, trees
 from jslt.data.parameters import Weights
 from jslt.posteriors.builders import Posterior
 from jslt.tuning.programs import program
@@ -28,7 +28,7 @@ class Ladder:
     def __init__(self, target: Target) -> None:
         self.target, self.posterior = target, target.posterior  # while it is based at the centre
         self.half = target.dimension / 2
-        norm = math.hypot(*(np.linalg.norm(np.asarray(w)) for w in target.center.values()))
+        norm = math.hypot(*map(sharding.norm, target.center.values()))
         self.weight_size = norm / math.sqrt(target.dimension)
         self.unit = self.weight_size or 1.0
         losses = np.asarray(self.posterior.baseline)
