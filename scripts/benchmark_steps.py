@@ -51,9 +51,9 @@ def sgd(params: Any, data: Any, batch_size: int, steps: int) -> Any:
         loss, gradient = jax.value_and_grad(lambda p: loss_fn(p, batch).mean())(params)
         return jax.tree.map(lambda w, g: w - 0.05 * g, params, gradient), loss
 
-    return jax.lax.scan(
-        step, params, jax.random.randint(jax.random.key(0), (steps, batch_size), 0, ROWS)
-    )
+    rows = jax.random.randint(jax.random.key(0), (steps, batch_size), 0, ROWS)
+    with jax.default_matmul_precision("float32"):  # as the samplers have, on any device
+        return jax.lax.scan(step, params, rows)
 
 
 @partial(jax.jit, static_argnames=("batch_size", "steps"))
@@ -112,6 +112,15 @@ def time_row(params: Any, data: Any, batch_size: int, budget: float) -> str:
     return f"{batch_size} | {1e3 * step:.2f} | {sgld_ratio:.2f} | {default_ratio:.2f}"
 
 
+def print_times(budget: float) -> None:
+    print("| weights | batch | SGD step, ms | SGLD step / SGD | default run, a gradient / SGD |")
+    for widths in MODELS:
+        params, data = trained(widths)
+        size = sum(w.size for w in jax.tree.leaves(params))
+        for batch_size in BATCH_SIZES:
+            print(f"| {size:,} | {time_row(params, data, batch_size, budget)} |", flush=True)
+
+
 def peak_bytes(call: Callable[[], Any]) -> int:
     """How far resident memory rises during a call whose compilation is already done."""
 
@@ -149,16 +158,7 @@ def main() -> None:
     args = parser.parse_args()
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
     if args.only != "memory":
-        print(
-            "| weights | batch | SGD step, ms | SGLD step / SGD | default run, a gradient / SGD |"
-        )
-        for widths in MODELS:
-            params, data = trained(widths)
-            size = sum(w.size for w in jax.tree.leaves(params))
-            for batch_size in BATCH_SIZES:
-                print(
-                    f"| {size:,} | {time_row(params, data, batch_size, args.seconds)} |", flush=True
-                )
+        print_times(args.seconds)
     if args.only != "time":
         os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed arrays leave the process
         print("| layers | batch | chains | copies of the weights a chain, beyond one gradient |")

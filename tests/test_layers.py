@@ -7,7 +7,8 @@ import jslt
 
 LAYERS = [
     *["algebra", "data", "posteriors", "curvature", "zoo", "samplers", "chains", "estimators"],
-    *["tuning", "annealing", "llc", "responses", "training", "evidence", "geometry", "workflows"],
+    *["tuning", "annealing", "storage", "llc", "responses", "training", "evidence", "geometry"],
+    *["sweeps", "workflows"],
 ]
 
 
@@ -33,5 +34,5 @@ def test_import_leaves_optional_packages_alone():
         "sympy",
         "xarray",
     }
-    code = f"import sys, jslt; print({late} & set(sys.modules))"
+    code = f"import sys; from jslt import *; print({late} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -22,7 +22,7 @@ class Measurement(NamedTuple):
     stderr: float
 
     def __str__(self) -> str:
-        if self.stderr == 0 and math.isfinite(self.value):
+        if math.isfinite(self.value) and self.stderr <= 1e-9 * abs(self.value):
             return f"{self.value:,.7g}"
         if not (math.isfinite(self.value) and 0 < self.stderr < math.inf):
             return f"{self.value:.4g} ± {self.stderr:.2g}"

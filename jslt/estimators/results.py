@@ -13,6 +13,11 @@ from jslt.estimators.verdict import INTERRUPTED, Problem
 Table = list[tuple[str, ...]]
 
 
+def aligned(rows: Table) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 class Series(NamedTuple):
     """Values and their standard errors, along a curve."""
 
@@ -60,9 +65,7 @@ class Result:
         return "(reliable)" if self.reliable else "(NOT RELIABLE)"
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned(self._rows())
         lines += [*self._notes(), *(f"! {problem}" for problem in self.problems)]
         return "\n  ".join([self.headline, *lines])
 

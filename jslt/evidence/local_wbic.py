@@ -48,6 +48,7 @@ def local_wbic_curve(
     asked = checked_sizes(sizes, _rows(data, settings), 2).tolist()
     if any(map(checks.is_source, jax.tree.leaves(data))):
         raise ValueError("local_wbic_curve needs arrays. On a source, use estimate_local_wbic.")
+    checks.no_checkpoint(settings)
     slots = np.arange(max(asked))
     found: dict[int, WBICEstimate] = {}
     weighted = Partial(_weighted, trees.as_pytree(loss_fn))

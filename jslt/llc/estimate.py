@@ -1,9 +1,12 @@
 """`estimate_llc`."""
 
+import os
+
 import jax
 
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
+from jslt.llc.checkpoint import Checkpoint
 from jslt.llc.request import Request
 from jslt.llc.result import LLCEstimate
 from jslt.samplers.protocol import Sampler
@@ -25,6 +28,7 @@ def estimate_llc(
     batch_size: int | None = None,
     sampler: Sampler | None = None,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> LLCEstimate:
     """The local learning coefficient at `params`:  nβ (E[L] − L(ŵ)).
 
@@ -45,6 +49,8 @@ def estimate_llc(
         batch_size: The rows in one gradient. A step may average several gradients.
         sampler: A sampler to run as it is. By default one is chosen and tuned.
         progress: Whether to show progress. By default, only in a terminal or a notebook.
+        checkpoint: A file that keeps the chains, and at last the result. The same call goes on
+            from it.
 
     Returns:
         The estimate, with its standard error and verdict.
@@ -52,4 +58,6 @@ def estimate_llc(
     question = key, nbeta, localization, mask
     request = Request(*question, precision, max_steps, chains, batch_size, sampler, progress)
     with reporter(progress) as report, request.measurer(loss_fn, params, data, report) as measurer:
-        return measurer.measure()
+        if checkpoint is None:
+            return measurer.measure()
+        return Checkpoint(checkpoint, measurer, vars(request)).measure()

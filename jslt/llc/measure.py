@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class Measurer:
         )
         self.baseline = Baseline(run, on_pass=lambda: report("descending to the mode", None))
         self.windows: list[Traces] = []
+        self.next_look = 4
+        self.between_windows: Callable[[], None] = lambda: None
         self.keep_chains = False  # for a caller that will run them on
 
     def measure(self, tuning: dict[str, Any] | None = None) -> LLCEstimate:
@@ -52,12 +55,15 @@ class Measurer:
         if tuning:
             self.run.adopt(tuning)
             self.setup = dataclasses.replace(self.setup, pretuned=True)
+        # A first guess at the answer's size; `refine` makes up for one that was too large.
+        self.baseline.find(self.precision * max(self.target.dimension / 5000, 0.02))
+        self.report("warming up", None)
+        if self.run.steps_left >= WINDOW:
+            self.run.start()
+        return self.go_on()
+
+    def go_on(self) -> LLCEstimate:
         try:
-            # A first guess at the answer's size; `refine` makes up for one that was too large.
-            self.baseline.find(self.precision * max(self.target.dimension / 5000, 0.02))
-            self.report("warming up", None)
-            if self.run.steps_left >= WINDOW:
-                self.run.start()
             return self._sample()
         except KeyboardInterrupt:
             if not self.windows:
@@ -65,7 +71,6 @@ class Measurer:
             return self._with(self._look(), verdict.INTERRUPTED)
 
     def _sample(self) -> LLCEstimate:
-        next_look = 4
         while len(self.windows) * WINDOW * self.run.ensemble.chains < MOST_DRAWS:
             if (window := self.run.next_window()) is None:
                 break
@@ -73,11 +78,12 @@ class Measurer:
             self.windows.append(window)
             if diverged:
                 return self._estimate(UNKNOWN, [diverged])
-            if len(self.windows) >= next_look:
-                next_look = 4 * math.ceil(GROWTH * len(self.windows) / 4)
+            if len(self.windows) >= self.next_look:
+                self.next_look = 4 * math.ceil(GROWTH * len(self.windows) / 4)
                 estimate = self._look()
                 if len(self.windows) >= LEAST_WINDOWS and (final := self._conclude(estimate)):
                     return final
+            self.between_windows()
 
         estimate = self._look()
         estimate = self._with(estimate, self._lower_ground(estimate))

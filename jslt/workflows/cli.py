@@ -1,32 +1,32 @@
-"""The `jslt` command."""
+"""The `jslt` command. It imports JAX only once the arguments are read, so help comes at once."""
 
 import argparse
 import contextlib
 import json
+import os
+import platform
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import jax
+import platformdirs
 
-from jslt.algebra.rlct import rlct
-from jslt.estimators.verdict import INTERRUPTED
-from jslt.workflows import commands
-from jslt.workflows.export import to_json
-from jslt.workflows.pictures import plot
-from jslt.workflows.plots import figure_path
+import jslt
 from jslt.workflows.problems import BUILT_IN
 
 UNRELIABLE, BAD_INPUT, STOPPED = 3, 2, 130  # exit statuses
-OWN = ("command", "problem", "seed", "plot", "no_plot", "json", "traceback", "stem")
+OWN = ("command", "problem", "seed", "plot", "no_plot", "json", "traceback", "stem", "save")
+CACHE_BYTES = 2**28
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if "jax" not in sys.modules:
+        _keep_compiled_code()
     try:
-        return _rlct(args) if args.command == "rlct" else _measure(args)
+        return _rlct(args) if args.command == "rlct" else _run(args)
     except (ValueError, TypeError, MemoryError, OSError) as error:
         if args.traceback:
             raise
@@ -36,27 +36,50 @@ def main(argv: Sequence[str] | None = None) -> int:
         return STOPPED
 
 
-def _measure(args: argparse.Namespace) -> int:
-    path = None if args.no_plot else figure_path(args.plot or _free_name(args.stem))
-    flags = {name: v for name, v in vars(args).items() if name not in OWN and v is not None}
+def _keep_compiled_code() -> None:
+    """JAX reads these on import, in workers too. Hosts that share a home may differ in CPU."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    cache = platformdirs.user_cache_path("jslt") / platform.node()
+    with contextlib.suppress(OSError):  # a home that is read-only just has no cache
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)  # programs may embed a user's data
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def _run(args: argparse.Namespace) -> int:
+    from jslt.workflows import output
+    from jslt.workflows.plots import figure_path
+
+    figure = None if args.no_plot else figure_path(args.plot or _free_name(args.stem))
+    if (path := getattr(args, "save", None)) and (path.exists() or not path.parent.is_dir()):
+        raise ValueError(f"--save needs a new file in a folder that exists, and {path} is not one.")
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not spoil JSON
-        result = commands.run(
-            args.command, args.problem, flags | {"key": jax.random.key(args.seed)}
-        )
-    if args.json:
-        print(json.dumps(to_json(result) | {"plot": path and str(path)}, indent=2), flush=True)
-    else:
-        print(result, flush=True)
-    if path:
-        plot(result).savefig(path)
-        print(f"Saved a plot to {path}", file=sys.stderr)
-    if INTERRUPTED in result.problems:
+        result = _result(args)
+    try:
+        if path:
+            jslt.save(result, path)
+    finally:
+        output.present(result, args.json, figure)
+    if output.is_cut_short(result) and args.command != "show":
         return STOPPED
-    return 0 if result.reliable else UNRELIABLE
+    return 0 if output.is_reliable(result) else UNRELIABLE
+
+
+def _result(args: argparse.Namespace) -> Any:
+    if args.command == "show":
+        return jslt.load(args.path)
+    from jslt.workflows import commands
+
+    if args.command == "sweep":
+        return commands.sweep(args.config, args.workers, args.scheduler, args.progress)
+    flags = {name: v for name, v in vars(args).items() if name not in OWN and v is not None}
+    return commands.measure(args.command, args.problem, args.seed, flags)
 
 
 def _rlct(args: argparse.Namespace) -> int:
-    found = rlct(args.polynomial, args.at, prior_exponents=args.prior_exponents)
+    found = jslt.rlct(args.polynomial, args.at, prior_exponents=args.prior_exponents)
     fields = vars(found) | {"value": str(found.value), "exact": found.exact}
     print(json.dumps(fields, indent=2) if args.json else found)
     return 0 if found.exact else UNRELIABLE
@@ -88,6 +111,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="a curve over a folder of Orbax checkpoints, at a default precision of 0.03",
     )
+    add(
+        "--resume",
+        dest="checkpoint",
+        type=Path,
+        metavar="FILE",
+        help="keep the chains in this file, and go on from it",
+    )
     add("--item", help="the part of a checkpoint to use, if it holds the model twice")
     _chain_options(add)
 
@@ -113,6 +143,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-products", type=float, help="the most Hessian products for each count")
     _chain_options(add)
 
+    add = _reporting(parsers, "sweep", "run estimators over a grid, and resume it", "sweep")
+    add("config", type=Path, metavar="CONFIG.toml", help="see docs/sweeps.md")
+    add("--workers", type=int, help="local processes (default: one for two cores, if it is small)")
+    add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
+    add("--progress", action=argparse.BooleanOptionalAction, help="default: only in a terminal")
+
+    add = _reporting(parsers, "show", "print and plot stored results", "results")
+    add("path", type=Path, help="a result's file, or a sweep's folder")
+
     add = parsers.add_parser(
         "rlct",
         help="find the exact threshold of a polynomial",
@@ -132,21 +171,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _command(parsers: Any, name: str, what: str, second: str, stem: str) -> Any:
+def _reporting(parsers: Any, name: str, what: str, stem: str) -> Any:
     command = parsers.add_parser(
         name,
-        help=f"estimate {what}",
-        description=f"Estimate {what}, with error bars and a verdict.",
+        help=what,
+        description=f"{what[0].upper()}{what[1:]}, with error bars and verdicts.",
         epilog=f"Exit status: 0 if reliable, {UNRELIABLE} if not, {BAD_INPUT} for bad input.",
     )
     command.set_defaults(stem=stem)
     add = command.add_argument
-    add("problem", help=f"{BUILT_IN}, or module:function that returns (loss_fn, {second}, data)")
-    add("--seed", type=int, default=0, help="default: 0")
     add("--plot", type=Path, metavar="FILE", help=f"default: {stem}.png, or the next free name")
     add("--no-plot", action="store_true")
-    add("--progress", action=argparse.BooleanOptionalAction, help="default: only in a terminal")
+    add("--save", type=Path, metavar="FILE", help="write the result to a new netCDF file")
     _output_options(add)
+    return add
+
+
+def _command(parsers: Any, name: str, what: str, second: str, stem: str) -> Any:
+    add = _reporting(parsers, name, f"estimate {what}", stem)
+    add("problem", help=f"{BUILT_IN}, or module:function that returns (loss_fn, {second}, data)")
+    add("--seed", type=int, default=0, help="default: 0")
+    add("--progress", action=argparse.BooleanOptionalAction, help="default: only in a terminal")
     return add
 
 

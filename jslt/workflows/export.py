@@ -1,7 +1,11 @@
-"""Estimates in other tools' formats."""
+"""Results from files, and in other tools' formats."""
 
 import dataclasses
 import math
+import os
+import sys
+from fractions import Fraction
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,13 +14,25 @@ from jslt.estimators.results import Result
 from jslt.estimators.traces import stretched
 from jslt.llc.result import LLCEstimate
 from jslt.samplers.protocol import Sampler
+from jslt.storage.results import read
+from jslt.sweeps.folder import Folder
 
 if TYPE_CHECKING:
     import xarray
 
 
+def load(path: str | os.PathLike[str]) -> Any:
+    """The result in a file of `save`, of a checkpoint or of a cell; or a sweep's whole folder."""
+    path = Path(path).expanduser()
+    return Folder(path).load() if path.is_dir() else read(path)
+
+
+def is_sweep(result: Any) -> bool:
+    return "xarray" in sys.modules and isinstance(result, sys.modules["xarray"].Dataset)
+
+
 def to_datatree(estimate: LLCEstimate) -> "xarray.DataTree":
-    """The traces in ArviZ's layout, with the burn-in under `warmup_posterior`. Needs xarray.
+    """The traces in ArviZ's layout, with the burn-in under `warmup_posterior`.
 
     Gauges that are read once a window are repeated for each of its draws.
     """
@@ -45,9 +61,9 @@ def to_datatree(estimate: LLCEstimate) -> "xarray.DataTree":
     )
 
 
-def to_json(result: Result) -> dict[str, Any]:
+def to_json(result: Any) -> dict[str, Any]:
     """Everything but the traces, as strict JSON values: null stands for NaN and infinity."""
-    return _plain(result)
+    return _plain(result.to_dict() if is_sweep(result) else result)
 
 
 def _plain(value: Any) -> Any:
@@ -61,8 +77,10 @@ def _plain(value: Any) -> Any:
         value = value._asdict()
     elif isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, Fraction):
+        return str(value)
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items() if name != "traces"}
+        return {str(name): _plain(item) for name, item in value.items() if name != "traces"}
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -80,6 +80,7 @@ def llc_profile(
 
     The cells share one compilation and one key, so each equals the call made by itself.
     """
+    checks.no_checkpoint(settings)
     grid = []
     for name, values in (("nbeta", nbeta), ("localization", localization)):
         if np.size(values) == 0:

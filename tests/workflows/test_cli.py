@@ -37,13 +37,32 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_digits_ends_in_a_reliable_estimate_and_a_plot(folder):
+def test_digits_ends_in_a_reliable_estimate_and_a_plot(folder, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     done = subprocess.run(
-        [sys.executable, "-m", "jslt", "llc", "digits"], capture_output=True, encoding="utf-8"
+        [sys.executable, "-m", "jslt", "llc", "digits", "--precision", "0.03"],
+        capture_output=True,
+        encoding="utf-8",
     )
     assert done.returncode == 0, done.stderr
     assert "(reliable)   d/2 = 3,285" in done.stdout
     assert (folder / "llc-trace.png").read_bytes().startswith(b"\x89PNG")
+    assert sys.platform != "linux" or list(folder.glob("jslt/*/jit__move*"))
+
+
+def test_help_does_not_import_jax():
+    code = "import sys; import jslt.workflows.cli as c; c._parser(); print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_result_is_saved_shown_and_never_overwritten(folder, capsys):
+    assert main(["llc", "my_module:bowl", "--no-plot", "--save", "a.nc", "--resume", "b.nc"]) == 0
+    printed = capsys.readouterr().out
+    for name in ("a.nc", "b.nc"):
+        assert main(["show", name, "--no-plot"]) == 0
+        assert capsys.readouterr().out == printed
+    assert main(["llc", "my_module:bowl", "--save", "a.nc"]) == 2
 
 
 def test_json_is_all_of_stdout_and_flags_override_the_problem(capsys):
@@ -117,7 +136,7 @@ def test_an_unreliable_estimate_has_its_own_exit_status(capsys):
         (["absent.py:problem"], "no file absent.py"),
         (["my_module:absent"], "nothing called 'absent'"),
         (["my_module:nothing"], "must return (loss_fn, params, data)"),
-        (["my_module:mistyped"], "unknown keys ['gamma']"),
+        (["my_module:mistyped"], "unknown name 'gamma'"),
         (["my_module:bowl", "--nbeta", "-1"], "nbeta must be a positive"),
         (["my_module:bowl", "--plot", "absent/trace.png"], "no folder absent"),
         (["my_module:bowl", "--plot", "my_module.py"], ".png"),

@@ -1,0 +1,1 @@
+"""Results and chains in netCDF files, and what tells one problem from another."""

@@ -1,0 +1,71 @@
+"""The folder of a sweep: a file for each cell, and a lock."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jslt.storage import codec, files
+from jslt.sweeps import grid
+from jslt.sweeps.records import FAILED, Record, in_order, to_dataset
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.cells, self.chains = path, path / "cells", path / "chains"
+        self.attrs: dict[str, Any] = {}
+        self.damaged: list[Path] = []
+
+    @contextlib.contextmanager
+    def held(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        """The system frees the lock when its process ends, however that happens."""
+        import filelock
+
+        if self.path.is_file():
+            raise ValueError(f"{self.path} is a file. A sweep needs a folder.")
+        for part in (self.cells, self.chains):
+            part.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            held = lock.acquire(blocking=False)
+        except filelock.Timeout:
+            on_wait()
+            held = lock.acquire()
+        with held:
+            for draft in self.path.glob(f"c*/.*{files.UNFINISHED}"):
+                draft.unlink(missing_ok=True)
+            yield
+
+    def records(self) -> list[Record]:
+        """Those of the files that are whole. Hidden files are the system's, such as macOS's ._."""
+        found = []
+        for path in sorted(self.cells.glob("[!.]*.nc")):
+            try:
+                with files.opened(path) as dataset:
+                    if "cell" not in dataset.attrs:
+                        raise ValueError(f"{path} is not a cell of a sweep. Move it elsewhere.")
+                    dataset.load()  # which tests the arrays' checksums
+                    found.append(Record(**codec.decode(dataset, "cell")))
+                    self.attrs = {
+                        k: x for k, x in dataset.attrs.items() if k not in ("cell", "result")
+                    }
+            except files.DamagedFileError:
+                self.damaged.append(path)
+        return found
+
+    def file_of(self, record: Record) -> Path:
+        return self.cells / grid.file_name(record.cell)
+
+    def load(self) -> "xarray.Dataset":
+        records = self.records()
+        if not records:
+            raise ValueError(f"{self.path} holds no cell of a sweep.")
+        names = min(records, key=lambda record: record.verdict == FAILED).cell
+        if any(record.cell.keys() != names.keys() for record in records):
+            raise ValueError(f"{self.path} holds the cells of sweeps with different axes.")
+        axes = {name: in_order(dict.fromkeys(r.cell[name] for r in records)) for name in names}
+        damaged = {"damaged": ", ".join(p.name for p in self.damaged)} if self.damaged else {}
+        return to_dataset(axes, records, self.attrs | damaged, stored=True)

@@ -1,0 +1,161 @@
+"""Compute cells, in this process or in another."""
+
+import dataclasses
+import functools
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jslt.estimators.verdict import INTERRUPTED
+from jslt.llc.checkpoint import Scratch
+from jslt.storage import codec, files
+from jslt.storage.fingerprints import Fingerprint, behaviour, digest, fingerprint, probe_of
+from jslt.sweeps import grid, sharing
+from jslt.sweeps.arguments import SetupError
+from jslt.sweeps.grid import Cell
+from jslt.sweeps.plan import Plan
+from jslt.sweeps.records import Record
+from jslt.training.fixed_cost import fixed_cost_llc
+
+
+class Finished(NamedTuple):
+    record: Record
+    content: bytes  # of its file, if the sweep has a folder
+
+
+@dataclasses.dataclass
+class _Built:
+    """A problem as the user made it, and with its functions shared."""
+
+    name: Cell
+    own: dict[str, Any]
+    shared: dict[str, Any]
+    inputs: dict[Any, Fingerprint] = dataclasses.field(default_factory=dict)
+
+
+class Worker:
+    """It crosses to another process as bytes made once, and is rebuilt there once."""
+
+    def __init__(self, plan: Plan, chains: Path | None) -> None:
+        self.plan, self.chains = plan, chains  # the folder for unfinished chains
+        self.functions, self.latest = sharing.Functions(), threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (self.packed, self.plan.x64)
+
+    @functools.cached_property
+    def packed(self) -> bytes:
+        import cloudpickle
+
+        return cloudpickle.dumps((self.plan, self.chains))
+
+    def can_batch(self, cell: Cell) -> bool:
+        return self.plan.estimator(cell).function is fixed_cost_llc
+
+    def compute(self, cells: list[Cell]) -> tuple[list[Finished], list[list[Cell]]]:
+        """The first cell and those that can run beside it; and the others, as new tasks."""
+        with jax.enable_x64(self.plan.x64):
+            first, *others = cells
+            try:
+                built = self._build(first)
+                arguments = self._arguments(first, built)
+                if self.can_batch(first) and sharing.is_small(arguments):
+                    return self._compute_batch(cells)
+                result = self.plan.estimator(first).function(**arguments)
+                if INTERRUPTED in getattr(result, "problems", ()):
+                    raise KeyboardInterrupt
+                return [self._finish(first, built, result)], [[cell] for cell in others]
+            except SetupError:
+                raise
+            except Exception as error:
+                return [self.failure(first, error)], [others] if others else []
+
+    def inputs(self, cells: list[Cell]) -> list[Fingerprint | None]:
+        """None for a cell whose problem can no longer be built, and so contradicts nothing."""
+
+        def of(cell: Cell) -> Fingerprint | None:
+            try:
+                return self._inputs(cell, self._build(cell))
+            except SetupError:
+                raise
+            except Exception:
+                return None
+
+        with jax.enable_x64(self.plan.x64):
+            return list(map(of, cells))
+
+    def failure(self, cell: Cell, error: BaseException) -> Finished:
+        return self._with_file(Record.failed(cell, error))
+
+    def scratch(self, cell: Cell) -> Path:
+        assert self.chains is not None
+        return self.chains / f"{digest(self.plan.identity(cell))[:8]}-{grid.file_name(cell)}"
+
+    def _compute_batch(self, cells: list[Cell]) -> tuple[list[Finished], list[list[Cell]]]:
+        batch: list[tuple[Cell, _Built, dict[str, Any]]] = []
+        left, shape = [], None
+        for cell in cells:
+            try:
+                arguments = self._arguments(cell, built := self._build(cell))
+                own = sharing.take_apart(arguments)[1]
+            except Exception:
+                if not batch:
+                    raise
+                own = None  # it fails again when it comes first
+            if own == (shape := shape or own):
+                batch.append((cell, built, arguments))
+            else:
+                left.append(cell)
+        results = sharing.side_by_side(fixed_cost_llc, [arguments for *_, arguments in batch])
+        pairs = zip(batch, results, strict=True)
+        return [self._finish(*job[:2], result) for job, result in pairs], [left] if left else []
+
+    def _build(self, cell: Cell) -> _Built:
+        name = self.plan.problem_of(cell)
+        if getattr(self.latest, "built", None) is None or self.latest.built.name != name:
+            self.latest.built = None  # so that two never take up memory at once
+            own = self.plan.build(cell)
+            shared = self.functions.shared(own) if self.plan.problem_takes else own
+            self.latest.built = _Built(name, own, shared)
+        return self.latest.built
+
+    def _arguments(self, cell: Cell, built: _Built) -> dict[str, Any]:
+        own: dict[str, Any] = {"key": grid.key_of(self.plan.key, cell), "progress": False}
+        takes = self.plan.estimator(cell).takes
+        if "checkpoint" in takes and self.chains and self.chains.is_dir():  # if this host sees it
+            own["checkpoint"] = Scratch(self.scratch(cell))
+        return self.plan.arguments(cell, built.shared) | {x: own[x] for x in own.keys() & takes}
+
+    def _inputs(self, cell: Cell, built: _Built) -> Fingerprint:
+        """Of what the estimator takes from the problem."""
+        takes, given = self.plan.estimator(cell).takes, {*self.plan.values(cell)}
+        names = frozenset(built.own.keys() & takes - given)
+        if names not in built.inputs:
+            found = fingerprint({name: built.own[name] for name in names})
+            if "loss_fn" in names and names & {"params", "prior"}:
+                found |= behaviour(*probe_of({name: built.shared[name] for name in names}))
+            built.inputs[names] = found
+        return built.inputs[names]
+
+    def _finish(self, cell: Cell, built: _Built, result: Any) -> Finished:
+        record = Record.of(cell, result)
+        if self.chains is not None:
+            record = record._replace(inputs=self._inputs(cell, built))
+        return self._with_file(record, result=result)
+
+    def _with_file(self, record: Record, **result: Any) -> Finished:
+        if self.chains is None:
+            return Finished(record, b"")
+        record = record._replace(settings=self.plan.identity(record.cell))
+        dataset = codec.encode(cell=record._asdict(), **result)
+        return Finished(record, files.to_bytes(dataset.assign_attrs(self.plan.described())))
+
+
+@functools.lru_cache(maxsize=1)
+def _revive(packed: bytes, x64: bool) -> Worker:
+    import cloudpickle
+
+    with jax.enable_x64(x64):
+        return Worker(*cloudpickle.loads(packed))

@@ -1,0 +1,32 @@
+"""Print and plot what a command found, and choose its exit status."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from jslt.estimators.verdict import INTERRUPTED
+from jslt.workflows.export import is_sweep, to_json
+from jslt.workflows.pictures import has_picture, plot
+from jslt.workflows.sweep_views import table
+
+
+def present(result: Any, as_json: bool, figure: Path | None) -> None:
+    figure = figure if has_picture(result) else None
+    if as_json:
+        print(json.dumps(to_json(result) | {"plot": figure and str(figure)}, indent=2), flush=True)
+    else:
+        print(table(result) if is_sweep(result) else result, flush=True)
+    if figure:
+        plot(result).savefig(figure)
+        print(f"Saved a plot to {figure}", file=sys.stderr)
+
+
+def is_reliable(result: Any) -> bool:
+    return bool(result.reliable.all() if is_sweep(result) else getattr(result, "reliable", True))
+
+
+def is_cut_short(result: Any) -> bool:
+    if is_sweep(result):
+        return bool((result.verdict == "not run").any())
+    return INTERRUPTED in getattr(result, "problems", ())

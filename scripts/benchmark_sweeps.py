@@ -1,0 +1,86 @@
+"""How sweeps scale: over workers, over the number of cells, and with `vmap`. Linux only."""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import distributed
+import jax
+import numpy as np
+
+import jslt
+from jslt.sweeps import sharing
+
+SPAWN = multiprocessing.get_context("spawn")
+CORES = sorted(os.sched_getaffinity(0))
+
+
+def problem(seed):
+    x = np.random.default_rng(seed).normal(size=(200, 4))
+    return lambda w, x: np.float32(0.5) * jax.numpy.tanh(x @ w) ** 2, np.zeros(4), x
+
+
+def timed(cells, estimator=jslt.estimate_llc, **settings):
+    start = time.perf_counter()
+    grid = {"seed": range(cells)}
+    found = jslt.sweep(estimator, problem, grid, key=jax.random.key(0), localization=1, **settings)
+    assert found.value.notnull().all()
+    return time.perf_counter() - start
+
+
+def pin(core):
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
+
+
+def on_dask(workers, cells):
+    """Each worker has one core. The first sweep includes its imports and compilation."""
+    with (
+        distributed.LocalCluster(
+            n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        for address, core in zip(client.nthreads(), CORES, strict=False):
+            client.run(pin, core, workers=[address])
+        times = []
+        for _ in range(2):
+            with tempfile.TemporaryDirectory() as folder:
+                times += [timed(cells, folder=folder, executor=client.get_executor(pure=False))]
+        return np.array(times)
+
+
+def growth(cells):
+    """In a process of its own, after compilation: a sweep, its rerun, and the peak memory."""
+    settings = {"precision": 0.1, "chains": 8}
+    with tempfile.TemporaryDirectory() as folder:
+        timed(2, folder=f"{folder}/warm", **settings)
+        times = [timed(cells, folder=f"{folder}/all", **settings) for _ in range(2)]
+    return *times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main():
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--cells", type=int, default=200, help="for the workers (default: 200)")
+    cells = options.parse_args().cells
+    one, two = on_dask(1, cells), on_dask(2, cells)
+    for name, a, b in zip(("cold", "warm"), one, two, strict=True):
+        print(f"{cells} cells, {name}: one worker {a:.1f} s, two {b:.1f} s, {a / b:.2f} times")
+
+    for count in (100, 1000):
+        with ProcessPoolExecutor(1, SPAWN) as fresh:
+            first, again, peak = fresh.submit(growth, count).result()
+        print(f"{count} cells: {first:.1f} s, rerun {again:.1f} s, peak {peak:.0f} MB", flush=True)
+
+    for name in ("side by side", "in turn"):
+        timed(1, jslt.fixed_cost_llc)
+        print(f"64 cells of fixed_cost_llc, {name}: {timed(64, jslt.fixed_cost_llc):.1f} s")
+        sharing.SMALL_PARAMS = 0
+
+
+if __name__ == "__main__":
+    main()
