@@ -88,7 +88,7 @@ def _in_place(
     """The same words from each element's own index, so that a device makes only its share."""
     row = column = sharding.like(jnp.zeros(leaf.shape, jnp.uint32), leaf)
     for axis, length in enumerate(leaf.shape):
-        index = jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
+        index = sharding.like(jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis), leaf)
         if axis == leaf.ndim - 1 and table[1] > 1:
             column = column + index
         else:

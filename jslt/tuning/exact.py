@@ -37,10 +37,6 @@ class ExactRun(SteeredRun):
         self.variances = np.ones(self.target.dimension)
         self.spent = np.zeros(4)  # on each length of trajectory
 
-    def restart(self, positions: list[jax.Array]) -> None:
-        super().restart(positions)
-        self.target.gradients += self.ensemble.chains
-
     def next_window(self) -> Traces | None:
         affordable = int((self.steps_left - 1) // WINDOW)
         if affordable < 1:

@@ -53,9 +53,12 @@ class Run:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[member], position)
 
     def start(self) -> None:
-        shared = (self.sampler, self.frame.posterior, self.frame.origin)
-        self.states, warmup = unzip(self.ensemble.map(_start, shared))
-        self._count(gather(warmup))
+        self.restart(self.ensemble.map(_copy, (self.frame.origin,)))
+
+    def restart(self, positions: Groups) -> None:
+        self.states = self.ensemble.map(_start, (self.sampler, self.frame.posterior), positions)
+        if hasattr(self.states[0], "warmup_gradients"):
+            self._count(gather([state.warmup_gradients for state in self.states]))
 
     def next_window(self) -> Traces | None:
         """Move every chain on, or return None when that would cost more steps than are left."""
@@ -139,11 +142,13 @@ class Run:
 
 
 @chain_program()
-def _start(
-    key: jax.Array, sampler: Sampler, posterior: Posterior, position: PyTree
-) -> tuple[Any, jax.Array]:
-    state = sampler.init(key, position, posterior)
-    return state, jnp.asarray(getattr(state, "warmup_gradients", 0))
+def _copy(key: jax.Array, position: PyTree) -> PyTree:
+    return jax.tree.map(jnp.copy, position)
+
+
+@chain_program(donate=True)
+def _start(key: jax.Array, sampler: Sampler, posterior: Posterior, position: PyTree) -> Any:
+    return sampler.init(key, position, posterior)
 
 
 @chain_program(donate=True)

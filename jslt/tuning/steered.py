@@ -1,18 +1,15 @@
-"""What the two self-tuning runs share: restarts, and updates of the preconditioner."""
+"""What the two self-tuning runs share: what they learn, and updates of the preconditioner."""
 
 import copy
 import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jslt.chains.probes import energy_hessian
-from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior
-from jslt.samplers.protocol import Sampler
-from jslt.tuning.ensemble import Groups, chain_program, gather
+from jslt.tuning.ensemble import gather
 from jslt.tuning.frames import WhitenedFrame
 from jslt.tuning.programs import program
 from jslt.tuning.runs import Run
@@ -35,12 +32,6 @@ class SteeredRun(Run):
         vars(self).update({name: tuning[name] for name in self.learnt})
         if isinstance(self.frame, WhitenedFrame):
             self.frame.adopt(tuning["axes"])
-
-    def restart(self, positions: Groups) -> None:
-        self.states = self.ensemble.map(_restart, (self.sampler, self.frame.posterior), positions)
-
-    def start(self) -> None:
-        self.restart(self.ensemble.map(_copy, (self.frame.origin,)))
 
     def whiten(self) -> bool:
         """Update a dense preconditioner, if one is due and the budget can spare the cost."""
@@ -67,16 +58,6 @@ class SteeredRun(Run):
             self.next_whitening = self.windows * (8 if frame.settled else 2)
         self.restart(self.ensemble.split(positions))
         return True
-
-
-@chain_program()
-def _copy(key: jax.Array, position: PyTree) -> PyTree:
-    return jax.tree.map(jnp.copy, position)
-
-
-@chain_program(donate=True)
-def _restart(key: jax.Array, sampler: Sampler, posterior: Posterior, position: PyTree) -> Any:
-    return sampler.init(key, position, posterior)
 
 
 @program(static_argnames="batch_size")

@@ -27,6 +27,7 @@ class Ladder:
 
     def __init__(self, target: Target) -> None:
         self.target, self.posterior = target, target.posterior  # while it is based at the centre
+        self.batch_size = target.batch_size  # the plan may raise it, which would compile anew
         self.half = target.dimension / 2
         norm = math.hypot(*map(sharding.norm, target.center.values()))
         self.weight_size = norm / math.sqrt(target.dimension)
@@ -96,7 +97,7 @@ class Ladder:
             target = self.target
             directions = int(np.clip(2**15 // target.dimension, 2, 64))
             rises = _rises(
-                self.posterior, target.center, self.width(rung), target.batch_size, directions
+                self.posterior, target.center, self.width(rung), self.batch_size, directions
             )
             self.probes[rung] = np.asarray(rises).tolist()
         return self.probes[rung]

@@ -70,13 +70,17 @@ def sweep(config: Path, workers: int | None, scheduler: str | None, progress: bo
         return jslt.sweep(**arguments, executor=executor, progress=progress)
 
 
+def plan_of(arguments: dict[str, Any]) -> Plan:
+    settings = {name: x for name, x in arguments.items() if name not in ("folder", "recheck")}
+    estimator, problem, grid, key = map(settings.pop, ("estimator", "problem", "grid", "key"))
+    return Plan(estimator, problem, grid, key, settings)
+
+
 def _workers(arguments: dict[str, Any]) -> int:
     """A cell fills two cores, so a larger CPU takes several at once, if the first is small."""
     if cores() < 4 or jax.default_backend() != "cpu":
         return 1
-    settings = {name: x for name, x in arguments.items() if name not in ("folder", "recheck")}
-    estimator, problem, grid, key = map(settings.pop, ("estimator", "problem", "grid", "key"))
-    plan = Plan(estimator, problem, grid, key, settings)
+    plan = plan_of(arguments)
     cells = plan.cells()
     with contextlib.suppress(Exception):  # the sweep reports it
         if numbers_in(plan.build(cells[0])) <= SMALL:

@@ -42,6 +42,8 @@ def table(sweep: "xarray.Dataset") -> str:
         lines.append(f"… and {len(frame) - MOST_ROWS:,} more rows")
     errors = dict.fromkeys(filter(None, sweep.error.values.ravel()))
     lines += [f"! {error}" for error in list(errors)[:MOST_ERRORS]]
+    if "localization" in sweep.data_vars and sweep.localization.min() < sweep.localization.max():
+        lines.append("! The cells differ in localization, so their LLCs do not compare.")
     if "damaged" in sweep.attrs:
         lines.append(f"! Damaged, and to be redone by a rerun: {sweep.attrs['damaged']}")
     return "\n  ".join([headline(sweep), *lines])

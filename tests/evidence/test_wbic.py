@@ -99,7 +99,7 @@ def test_reduced_rank_regression_under_a_wide_prior_reads_its_learning_coefficie
 
 
 def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling():
-    rng, stiffness, truth = np.random.default_rng(0), 1e7, np.diag([0.3, 0.1, 0, 0])
+    rng, stiffness, truth = np.random.default_rng(0), 1e9, np.diag([0.3, 0, 0])
 
     def given(b, target):
         values, vectors = np.linalg.eigh(b @ b.mT)
@@ -107,7 +107,7 @@ def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling():
         mean = stiffness * target @ b.mT @ vectors / precision
         return (mean + rng.normal(size=b.shape) / np.sqrt(precision)) @ vectors.mT
 
-    b, energies = rng.normal(size=(200, 4, 4)), []
+    b, energies = rng.normal(size=(200, 3, 3)), []
     for _ in range(1500):
         a = given(b, truth)
         b = given(a.mT, truth.T).mT
@@ -116,7 +116,7 @@ def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling():
     def divergence(layers):
         return ((layers[0] @ layers[1] - truth) ** 2).sum() * stiffness / 2 * math.log(500) / 500
 
-    prior = jslt.normal_prior([np.zeros((4, 4))] * 2, 10.0)
+    prior = jslt.normal_prior([np.zeros((3, 3))] * 2, 10.0)
     curve = jslt.wbic_curve(
         divergence,
         prior,
@@ -125,7 +125,7 @@ def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling():
         sizes=[500],
         particles=16,
         precision=0.5,
-        max_gradients=2e7,
+        max_gradients=6e7,
     )
     assert curve.reliable
     assert_within_errors(curve, np.mean(energies[500:]) * math.log(500))
