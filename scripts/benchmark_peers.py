@@ -76,7 +76,7 @@ class Contest:
         return None, math.inf
 
     def peer_seconds(self, run, size, steps):
-        """`run(size, steps)` gives a mean loss and its seconds. A long run is foreseen from those."""
+        """`run(size, steps)` gives a mean loss and its seconds. Long runs are only foreseen."""
         ladder = [run(size, LADDER_STEPS) for size in self.step_sizes]
         spent = sum(seconds for _, seconds in ladder)
         foreseen = spent + ladder[-1][1] * steps / LADDER_STEPS

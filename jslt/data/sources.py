@@ -69,7 +69,7 @@ def first_rows(data: PyTree, count: int, name: str = "data") -> PyTree:
 def _read(data: PyTree, name: str, rows: np.ndarray) -> PyTree:
     def read_leaf(leaf: Any) -> PyTree:
         if not checks.is_source(leaf):
-            return np.asarray(leaf)[rows]
+            return (leaf if isinstance(leaf, jax.Array) else np.asarray(leaf))[rows]
         fetch = getattr(leaf, "__getitems__", lambda rows: [leaf[row] for row in rows])
         records = fetch(rows.tolist())
         if (gone := next((i for i, r in enumerate(records) if r is None), None)) is not None:

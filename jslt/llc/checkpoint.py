@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import json
 import os
 import time
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +55,12 @@ class Checkpoint:
         return fingerprint(named) | {"loss values": behaviour(plain, target.center)["loss values"]}
 
     def measure(self) -> LLCEstimate:
-        stored = self._read()
+        try:
+            stored = self._read()
+        except ValueError:
+            if not self.scratch:
+                raise
+            stored = None  # damaged, or of a model that was since trained anew
         if isinstance(stored, LLCEstimate):
             return stored
         self.measurer.between_windows = self._save_if_due
@@ -76,7 +83,11 @@ class Checkpoint:
                 raise ValueError(
                     f"{self.path} holds a run with other {', '.join(other)}. Name another file."
                 )
-            return codec.decode(dataset, "result" if "result" in dataset.attrs else "chains")
+            if "result" in dataset.attrs:
+                return codec.decode(dataset, "result")
+            if (old := json.loads(dataset.attrs["versions"])["jslt-jax"]) != version("jslt-jax"):
+                raise ValueError(f"{self.path} holds chains that only jslt {old} can run on.")
+            return codec.decode(dataset, "chains")
 
     def _save_if_due(self) -> None:
         if (start := time.monotonic()) >= self.due:

@@ -35,8 +35,9 @@ class Folder:
             on_wait()
             held = lock.acquire()
         with held:
-            for draft in self.path.glob(f"c*/.*{files.UNFINISHED}"):
-                draft.unlink(missing_ok=True)
+            for part in (self.cells, self.chains):
+                for draft in part.glob(f".*{files.UNFINISHED}"):
+                    draft.unlink(missing_ok=True)
             yield
 
     def records(self) -> list[Record]:

@@ -1,6 +1,5 @@
 """Let cells share compiled code, and small pure ones a `vmap`."""
 
-import collections
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -25,24 +24,23 @@ class Functions:
     """
 
     def __init__(self) -> None:
-        self.seen: collections.deque[tuple[Any, str, dict[str, Any]]]
-        self.seen = collections.deque(maxlen=MOST_PROBLEMS)
+        self.seen: list[tuple[Any, str, dict[str, Any]]] = []  # never changed in place, for threads
 
     def shared(self, problem: dict[str, Any]) -> dict[str, Any]:
         own = {name: problem[name] for name in FUNCTIONS if name in problem}
-        structure = [x if callable(x) and not hasattr(x, "func") else None for x in own.values()]
-        structure += [jax.tree.structure(own)]
-        if "loss_fn" not in own or any(structure == old for old, _, _ in self.seen):
+        leaves, tree = jax.tree.flatten(own)
+        structure, seen = (tree, list(filter(callable, leaves))), self.seen
+        if "loss_fn" not in own or any(structure == old for old, _, _ in seen):
             return problem
         with contextlib.suppress(Exception):  # the estimator explains a bad problem better
             code = _code(problem)
             if "callback" in code:  # whose Python side does not show
                 return problem
             code = digest([code, getattr(own.get("prior"), "bounded", None)])
-            for _, old_code, old in self.seen:
+            for _, old_code, old in seen:
                 if code == old_code:
                     return problem | old
-            self.seen.append((structure, code, own))
+            self.seen = [(structure, code, own), *seen][:MOST_PROBLEMS]
         return problem
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import threading
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,9 +48,10 @@ class Worker:
 
     @functools.cached_property
     def packed(self) -> bytes:
+        """Unlike any other sweep's, so that no process answers from a problem built for that."""
         import cloudpickle
 
-        return cloudpickle.dumps((self.plan, self.chains))
+        return cloudpickle.dumps((uuid.uuid4(), self.plan, self.chains))
 
     def can_batch(self, cell: Cell) -> bool:
         return self.plan.estimator(cell).function is fixed_cost_llc
@@ -158,4 +160,4 @@ def _revive(packed: bytes, x64: bool) -> Worker:
     import cloudpickle
 
     with jax.enable_x64(x64):
-        return Worker(*cloudpickle.loads(packed))
+        return Worker(*cloudpickle.loads(packed)[1:])

@@ -14,7 +14,7 @@ import jslt
 from jslt.tuning import ensemble
 from tests.devices.watching import compiled_programs
 from tests.known import KEY, assert_right, regression, squared_error
-from tests.known_evidence import Conjugate
+from tests.known_evidence import Conjugate, normal_loss
 
 ROOT = Path(__file__).parents[2]
 
@@ -65,10 +65,10 @@ def fresh_loss():
 
 CALLS = {
     "minibatches": lambda: jslt.estimate_llc(
-        fresh_loss(), *regression(), key=KEY, batch_size=64, max_steps=3000
+        fresh_loss(), *regression(), key=KEY, batch_size=64, localization=1, precision=0.03
     ),
     "particles": lambda: jslt.estimate_wbic(
-        fresh_loss(), *Conjugate.of(50).problem[1:], key=KEY, particles=16, precision=1
+        lambda w, batch: normal_loss(w, batch), *Conjugate.of(50).problem[1:], key=KEY
     ),
     "pure chains": lambda: jax.jit(
         lambda posterior: jslt.run_chains(KEY, jslt.SGLD(1e-3), posterior, np.zeros(4), draws=3)
@@ -77,10 +77,16 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_compiled_code_is_fit_for_an_accelerator(name):
+def test_an_accelerators_plan_is_right_and_its_code_is_fit(name, monkeypatch):
     """Full precision in every product, no call to the host, and the chains' memory reused."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     with compiled_programs(optimised=False) as programs:
-        CALLS[name]()
+        found = CALLS[name]()
+    if answer := {"minibatches": regression().llc(), "particles": Conjugate.of(50).wbic()}.get(
+        name
+    ):
+        assert found.reliable
+        assert found.value == pytest.approx(answer, abs=4 * found.stderr)
     own = [text for text in programs if re.match(r"module @jit_(_|every_loss)", text)]
     products = re.findall(r"stablehlo.dot_general.*", "\n".join(own))
     assert products

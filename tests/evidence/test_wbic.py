@@ -98,14 +98,16 @@ def test_reduced_rank_regression_under_a_wide_prior_reads_its_learning_coefficie
     assert_within_errors(curve, float(model.learning_coefficient) * math.log(500))
 
 
-def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling():
-    rng, stiffness, truth = np.random.default_rng(0), 1e9, np.diag([0.3, 0, 0])
+@pytest.mark.parametrize(("stiffness", "precision"), [(1e7, 0.5), (1e9, 1.0)])
+def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling(stiffness, precision):
+    """At the greater stiffness, sweeps stall if their curvature drowns in rounding."""
+    rng, truth = np.random.default_rng(0), np.diag([0.3, 0, 0])
 
     def given(b, target):
         values, vectors = np.linalg.eigh(b @ b.mT)
-        precision = stiffness * values[:, None].clip(0) + 10.0**-2
-        mean = stiffness * target @ b.mT @ vectors / precision
-        return (mean + rng.normal(size=b.shape) / np.sqrt(precision)) @ vectors.mT
+        curvature = stiffness * values[:, None].clip(0) + 10.0**-2
+        mean = stiffness * target @ b.mT @ vectors / curvature
+        return (mean + rng.normal(size=b.shape) / np.sqrt(curvature)) @ vectors.mT
 
     b, energies = rng.normal(size=(200, 3, 3)), []
     for _ in range(1500):
@@ -124,8 +126,8 @@ def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling():
         key=KEY,
         sizes=[500],
         particles=16,
-        precision=0.5,
-        max_gradients=6e7,
+        precision=precision,
+        max_gradients=2e7,
     )
     assert curve.reliable
     assert_within_errors(curve, np.mean(energies[500:]) * math.log(500))

@@ -1,5 +1,6 @@
 import multiprocessing
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -106,6 +107,9 @@ def test_ctrl_c_returns_what_is_done_and_stores_no_cell_that_was_cut_short(tmp_p
 
     die_after(3, partial(run, key=KEY, folder=tmp_path))
     whole = run(key=KEY)
+    (chains,) = shutil.copytree(tmp_path, tmp_path / "copy").glob("chains/*")
+    chains.write_bytes(chains.read_bytes()[:999])
+    xarray.testing.assert_equal(run(key=KEY, folder=tmp_path / "copy").drop_vars("file"), whole)
     monkeypatch.setattr(Measurer, "measure", None)  # the cell must go on from its chains
     xarray.testing.assert_equal(run(key=KEY, folder=tmp_path).drop_vars("file"), whole)
     assert not list(tmp_path.glob("chains/*"))
@@ -129,6 +133,17 @@ def test_dask_gives_the_same_numbers_and_outlives_a_worker(tmp_path):
         assert len({call.split()[0] for call in calls}) > 1
         assert_uninterrupted(cheap.sweep(tmp_path / "runs", executor=executor, **settings))
         assert log.read_text().splitlines() == calls
+
+        # The workers outlive a sweep, and must not answer the next from what they built for it.
+        (source := tmp_path / "scale").write_text("1")
+
+        def from_file():
+            return cheap.problem(float(source.read_text()))
+
+        again = partial(jslt.sweep, cheap.noisy_mean, from_file, {"seed": range(8)}, key=KEY)
+        before = again(executor=executor)
+        source.write_text("3")
+        np.testing.assert_allclose(again(executor=executor).value - before.value, 9)
 
         problem = lambda w, batch: squared_error(w, batch), *regression()
         run = partial(
