@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from jslt.annealing import gaussians
-from jslt.annealing.model import Model
 from jslt.annealing.stages import Crossing, Stage
 from jslt.annealing.swarm import Swarm
 
 MOST_SHIFT = 6.0  # standard errors; chance passes this once in thirty million
+MEDIAN_SQUARE = 0.455  # of a standard normal
 
 
 class EmptyRegionError(ValueError):
@@ -48,10 +48,25 @@ def sample_fits_log_prob(swarm: Swarm, first: Stage) -> None:
         )
 
 
-def rounding(crossing: Crossing, model: Model) -> float:
+def rounding(crossing: Crossing, swarm: Swarm) -> float:
     """The error in βnL from the floating-point grids of the losses and the weights."""
-    stage, epsilon = crossing.stage, float(np.finfo(model.dtype).eps)
+    stage, epsilon = crossing.stage, float(np.finfo(swarm.model.dtype).eps)
     # A constant in the loss rounds the same way in every row.
     losses = stage.target.beta * epsilon / 8 * np.abs(crossing.baseline).sum(dtype=float)
     widths = 1 / np.linalg.norm(stage.at_rest().flow.inverse, axis=0)
-    return float(losses + ((epsilon * stage.reference / widths) ** 2).sum() / 24)
+    weights = ((epsilon * stage.reference / widths) ** 2).sum() / 24
+    return float(losses + max(weights, _jitter(crossing, swarm, epsilon)))
+
+
+def _jitter(crossing: Crossing, swarm: Swarm, epsilon: float) -> float:
+    """The heat from rounding the particles anew: half the variance of the energy's change.
+
+    Stiff directions that turn from one particle to the next do not show in the flow's widths.
+    """
+    positions, weights = swarm.pooled()
+    z = gaussians.coordinates(crossing.stage.at_rest().flow, positions)
+    nudges = np.random.default_rng(0).choice([-epsilon, epsilon], z.shape)
+    up, down = (swarm.probe(crossing.bridge, 1.0, z * (1 + s * nudges))[0] for s in (1, -1))
+    inside = np.isfinite(up) & np.isfinite(down) & (weights > 0)
+    squares = (up[inside] - down[inside]) ** 2
+    return float(np.median(squares)) / MEDIAN_SQUARE / 2 if inside.any() else 0.0

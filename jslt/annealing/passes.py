@@ -198,7 +198,7 @@ class Annealer:
                 visit = Visit(swarms, list(crossings), effort)
                 spreads.append(replicates.spread(visit.log_evidence))
                 readings.append(self.read(visit))
-                grid = max(checks.rounding(crossing, self.model) for crossing in crossings)
+                grid = max(map(checks.rounding, crossings, swarms))
                 rounding.append(readings[-1].scale * grid)
             found = *visit.pooled(), visit.free_energy
         missed = [(missed_share(basin, *found), basin) for basin in self.basins]

@@ -32,13 +32,19 @@ def stamp() -> dict[str, int | str]:
 
 def to_bytes(dataset: "xarray.Dataset") -> bytes:
     """HDF5 never touches the disk itself, since it cannot recover from a write that fails."""
+    import h5netcdf
+    from xarray.backends import H5NetCDFStore
+
     checked = {
         name: {"fletcher32": True}
         for name, array in dataset.data_vars.items()
         if array.ndim and array.size and array.dtype.kind in "fiu"
     }
-    stamped = dataset.assign_attrs(stamp() | dataset.attrs)
-    return bytes(stamped.to_netcdf(engine="h5netcdf", encoding=checked))
+    content = io.BytesIO()
+    with h5netcdf.File(content, "w") as file:  # `to_netcdf` would ask a Dask scheduler for a lock
+        stamped = dataset.assign_attrs(stamp() | dataset.attrs)
+        stamped.dump_to_store(H5NetCDFStore(file, mode="w"), encoding=checked)
+    return content.getvalue()
 
 
 def write(path: Path, content: bytes) -> None:

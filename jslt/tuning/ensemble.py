@@ -91,33 +91,36 @@ class Ensemble:
         With `in_turn`, groups run one after another and so share their scratch memory.
         """
         tick, self.tick = np.uint32(self.tick), self.tick + 1
-        key, shared = self._on_every_device(program, (self.key, shared))
-        layout, x64 = (self.mesh, self.group_size == 1), jax.enable_x64.value
-        device = jax.default_device.value
+        x64, device = jax.enable_x64.value, jax.default_device.value
 
-        def arguments(ids: np.ndarray, *own: PyTree) -> tuple[Any, ...]:
-            return key, tick, ids, shared, own[:1], own[1:], layout, tuple(static.items())
+        def jobs_on(mesh: Mesh | None, *groups: Groups) -> list[tuple[Any, ...]]:
+            key, common = self._copied(mesh, program, (self.key, shared))
+            fixed = (mesh, self.group_size == 1), tuple(static.items())
+            chains = zip(self.ids, *groups, strict=True)
+            return [(key, tick, ids, common, own[:1], own[1:], *fixed) for ids, *own in chains]
 
         def run(job: tuple[Any, ...]) -> PyTree:
             # The caller's settings may be local to its thread.
             with jax.enable_x64(x64), jax.default_device(device):
                 return jax.block_until_ready(program(*job))
 
-        jobs = [arguments(*job) for job in zip(self.ids, *groups, strict=True)]
-        if self.pool is None or in_turn:
+        jobs = jobs_on(self.mesh, *groups)
+        if self.mesh is None and (self.pool is None or in_turn):
             return [run(job) for job in jobs]
-        done = []
-        if (kind := (program, jax.tree.structure(shared))) not in self.thread_safe:
+        kind = program, jax.tree.structure(shared)
+        if new := kind not in self.thread_safe:
             # A batched LAPACK call waits for XLA's other threads, so several at once deadlock.
             self.thread_safe[kind] = "@lapack" not in program.lower(*jobs[0]).as_text()
-            done.append(run(jobs.pop(0)))  # this thread compiles the program for all
-        return [*done, *(self.pool.map if self.thread_safe[kind] else map)(run, jobs)]
+        if self.mesh is not None and not self.thread_safe[kind]:  # a CPU's devices are threads too
+            return self.split(run(*jobs_on(None, *([gather(own)] for own in groups))))
+        done = [run(jobs.pop(0))] if new else []  # this thread compiles the program for all
+        return [*done, *(self.pool.map if self.pool and self.thread_safe[kind] else map)(run, jobs)]
 
-    def _on_every_device(self, program: ChainProgram, tree: PyTree) -> PyTree:
-        """Copies are kept while a program still uses them, so the data crosses over only once."""
-        if self.mesh is None:
+    def _copied(self, mesh: Mesh | None, program: ChainProgram, tree: PyTree) -> PyTree:
+        """On every device. Copies are kept while a program uses them, so data crosses only once."""
+        if mesh is None:
             return tree
-        everywhere = NamedSharding(self.mesh, PartitionSpec())
+        everywhere = NamedSharding(mesh, PartitionSpec())
         known = {name: pair for held in self.copies.values() for name, pair in held.items()}
         held = self.copies[program] = {}
 

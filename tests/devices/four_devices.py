@@ -18,6 +18,7 @@ from jslt.tuning import ensemble
 from tests.devices.watching import compiled_programs
 from tests.known import KEY, assert_right, regression, squared_error
 from tests.known_evidence import Conjugate
+from tests.llc import test_inputs
 from tests.storage.dying import die_after
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -67,6 +68,10 @@ def test_particles_spread_over_the_devices(placements):
     assert all(len(s.device_set) == 4 and not s.is_fully_replicated for _, s in placements)
     assert curve.reliable
     assert curve.value[0] == pytest.approx(model.free_energy(), abs=4 * curve.stderr[0])
+
+
+def test_a_loss_that_factorises_matrices_does_not_deadlock_the_devices():
+    test_inputs.test_a_loss_that_factorises_matrices_does_not_deadlock_the_threads()
 
 
 def layer_loss(params, batch):

@@ -22,7 +22,9 @@ ROOT = Path(__file__).parents[2]
 def test_on_four_devices():
     command = [sys.executable, "-m", "pytest", "-q", "tests/devices/four_devices.py"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stdout[-5000:]
 
 

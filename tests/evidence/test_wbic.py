@@ -1,4 +1,6 @@
 import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -98,36 +100,39 @@ def test_reduced_rank_regression_under_a_wide_prior_reads_its_learning_coefficie
     assert_within_errors(curve, float(model.learning_coefficient) * math.log(500))
 
 
-@pytest.mark.parametrize(("stiffness", "precision"), [(1e7, 0.5), (1e9, 1.0)])
-def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling(stiffness, precision):
-    """At the greater stiffness, sweeps stall if their curvature drowns in rounding."""
-    rng, truth = np.random.default_rng(0), np.diag([0.3, 0, 0])
+def product_wbic(stiffness, truth, **settings):
+    def divergence(layers):
+        return ((layers[0] @ layers[1] - truth) ** 2).sum() * stiffness / 2 * math.log(500) / 500
+
+    prior = jslt.normal_prior([np.zeros_like(truth)] * 2, 10.0)
+    return jslt.wbic_curve(divergence, prior, None, key=KEY, sizes=[500], particles=16, **settings)
+
+
+def test_rounding_along_stiff_directions_that_turn_is_named():
+    """It reads about 14.6, where λ log n is 12.4."""
+    curve = product_wbic(1e10, np.diag([0.3, 0]), precision=1, max_gradients=3e6)
+    assert "rounding" in {problem.name for problem in curve.problems}
+
+
+def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling(monkeypatch):
+    rng, stiffness, truth = np.random.default_rng(0), 1e7, np.diag([0.3, 0.1, 0, 0])
 
     def given(b, target):
         values, vectors = np.linalg.eigh(b @ b.mT)
-        curvature = stiffness * values[:, None].clip(0) + 10.0**-2
-        mean = stiffness * target @ b.mT @ vectors / curvature
-        return (mean + rng.normal(size=b.shape) / np.sqrt(curvature)) @ vectors.mT
+        precision = stiffness * values[:, None].clip(0) + 10.0**-2
+        mean = stiffness * target @ b.mT @ vectors / precision
+        return (mean + rng.normal(size=b.shape) / np.sqrt(precision)) @ vectors.mT
 
-    b, energies = rng.normal(size=(200, 3, 3)), []
+    b, energies = rng.normal(size=(200, 4, 4)), []
     for _ in range(1500):
         a = given(b, truth)
         b = given(a.mT, truth.T).mT
         energies.append(stiffness / 2 * ((a @ b - truth) ** 2).sum(axis=(1, 2)))
 
-    def divergence(layers):
-        return ((layers[0] @ layers[1] - truth) ** 2).sum() * stiffness / 2 * math.log(500) / 500
-
-    prior = jslt.normal_prior([np.zeros((3, 3))] * 2, 10.0)
-    curve = jslt.wbic_curve(
-        divergence,
-        prior,
-        None,
-        key=KEY,
-        sizes=[500],
-        particles=16,
-        precision=precision,
-        max_gradients=2e7,
-    )
+    monkeypatch.delenv("XLA_FLAGS")  # this one runs far longer than it compiles
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        curve = pool.submit(
+            product_wbic, stiffness, truth, precision=0.5, max_gradients=2e7
+        ).result()
     assert curve.reliable
     assert_within_errors(curve, np.mean(energies[500:]) * math.log(500))

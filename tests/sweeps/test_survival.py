@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import distributed
 import numpy as np
@@ -129,6 +130,8 @@ def test_dask_gives_the_same_numbers_and_outlives_a_worker(tmp_path):
         settings = {"fatal": str(fatal), "log": str(log), "pause": 0.05}
         assert_uninterrupted(cheap.sweep(tmp_path / "runs", executor=executor, **settings))
         assert not fatal.exists()
+        with mock.patch.object(distributed.Lock, "__init__", None):  # files need no scheduler
+            jslt.save(cheap.sweep(), tmp_path / "all.nc")
         calls = log.read_text().splitlines()
         assert len({call.split()[0] for call in calls}) > 1
         assert_uninterrupted(cheap.sweep(tmp_path / "runs", executor=executor, **settings))
