@@ -19,12 +19,21 @@ SPAWN = multiprocessing.get_context("spawn")
 CORES = sorted(os.sched_getaffinity(0))
 
 
+def loss_fn(w, x):
+    return jax.numpy.tanh(x @ w) ** 2 / 2
+
+
 def problem(seed):
+    """Its loss is a new function each time, which is the costly case."""
     x = np.random.default_rng(seed).normal(size=(200, 4))
-    return lambda w, x: np.float32(0.5) * jax.numpy.tanh(x @ w) ** 2, np.zeros(4), x
+    return lambda w, x: loss_fn(w, x), np.zeros(4), x
 
 
-def timed(cells, estimator=jslt.estimate_llc, **settings):
+def tiny(seed):
+    return loss_fn, np.zeros(4), np.random.default_rng(seed).normal(size=(16, 4))
+
+
+def timed(cells, estimator=jslt.estimate_llc, problem=problem, **settings):
     start = time.perf_counter()
     grid = {"seed": range(cells)}
     found = jslt.sweep(estimator, problem, grid, key=jax.random.key(0), localization=1, **settings)
@@ -65,7 +74,7 @@ def growth(cells):
 
 def main():
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--cells", type=int, default=200, help="for the workers (default: 200)")
+    options.add_argument("--cells", type=int, default=100, help="for the workers (default: 100)")
     cells = options.parse_args().cells
     one, two = on_dask(1, cells), on_dask(2, cells)
     for name, a, b in zip(("cold", "warm"), one, two, strict=True):
@@ -76,9 +85,13 @@ def main():
             first, again, peak = fresh.submit(growth, count).result()
         print(f"{count} cells: {first:.1f} s, rerun {again:.1f} s, peak {peak:.0f} MB", flush=True)
 
+    batching()
+
+
+def batching():
     for name in ("side by side", "in turn"):
-        timed(1, jslt.fixed_cost_llc)
-        print(f"64 cells of fixed_cost_llc, {name}: {timed(64, jslt.fixed_cost_llc):.1f} s")
+        timed(1, jslt.fixed_cost_llc, tiny)
+        print(f"64 cells of fixed_cost_llc, {name}: {timed(64, jslt.fixed_cost_llc, tiny):.2f} s")
         sharing.SMALL_PARAMS = 0
 
 

@@ -30,6 +30,7 @@ def test_import_leaves_optional_packages_alone():
         "huggingface_hub",
         "matplotlib",
         "orbax",
+        "scipy.stats",
         "sklearn",
         "sympy",
         "xarray",

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import optimize
+import scipy
 
 from jslt.annealing import gaussians
 from jslt.annealing.stages import Stage
@@ -35,7 +35,7 @@ def descend(
 
     options = {"maxfun": most, "ftol": 1e-7}
     ends = [
-        optimize.minimize(objective, z, jac=True, method="L-BFGS-B", options=options)
+        scipy.optimize.minimize(objective, z, jac=True, method="L-BFGS-B", options=options)
         for z in gaussians.coordinates(rest.flow, starts)
     ]
     return [

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy import optimize, special, stats
+import scipy
 
 from jslt.annealing import gaussians
 from jslt.annealing.stages import Crossing, Stage, Station, with_waypoints
@@ -169,10 +169,14 @@ def _longest_even_part(gain: np.ndarray, weights: np.ndarray) -> float:
     gain = gain - gain.max()
 
     def surplus(log_part: float) -> float:
-        once, twice = (special.logsumexp(k * math.exp(log_part) * gain, b=weights) for k in (1, 2))
+        once, twice = (
+            scipy.special.logsumexp(k * math.exp(log_part) * gain, b=weights) for k in (1, 2)
+        )
         return 2 * once - twice - math.log(EVENNESS)
 
-    return 1.0 if surplus(0.0) >= 0 else math.exp(optimize.brentq(surplus, -100, 0, xtol=0.01))
+    return (
+        1.0 if surplus(0.0) >= 0 else math.exp(scipy.optimize.brentq(surplus, -100, 0, xtol=0.01))
+    )
 
 
 def _largest_surprise(gain: np.ndarray, foretold: np.ndarray) -> float:
@@ -186,5 +190,7 @@ def _spread(values: np.ndarray, weights: np.ndarray) -> float:
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    ranks = [stats.rankdata(np.nan_to_num(x.ravel())) - (x.size + 1) / 2 for x in (first, second)]
+    ranks = [
+        scipy.stats.rankdata(np.nan_to_num(x.ravel())) - (x.size + 1) / 2 for x in (first, second)
+    ]
     return float(ranks[0] @ ranks[1] / max(np.linalg.norm(ranks, axis=1).prod(), 1))

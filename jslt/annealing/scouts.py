@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import spatial, special, stats
+import scipy
 
 from jslt.annealing import gaussians
 from jslt.annealing.descents import descend
@@ -58,7 +58,7 @@ class Scouts:
     def search(self, count: int, extra: np.ndarray) -> list[Basin]:
         """Descend from the `extra` positions, and from `count` draws that lead different ways."""
         z, density = self._climb()
-        to_better = np.where(density > density[:, None], spatial.distance.cdist(z, z), np.inf)
+        to_better = np.where(density > density[:, None], scipy.spatial.distance.cdist(z, z), np.inf)
         leaders = np.argsort(-to_better.min(axis=1, initial=np.inf))[:count]
         starts = np.vstack([self.prior_frame.origin + z[leaders] @ self.prior_frame.axes.T, extra])
         basins: list[Basin] = []
@@ -113,10 +113,10 @@ class Scouts:
     def _log_normaliser(self, weights: np.ndarray) -> float:
         """Of the prior's `log_prob`, by reciprocal importance sampling, which errs high."""
         frame = self.prior_frame
-        guess = stats.norm.logpdf(self.draws, frame.origin, np.diag(frame.axes)).sum(axis=1)
+        guess = scipy.stats.norm.logpdf(self.draws, frame.origin, np.diag(frame.axes)).sum(axis=1)
         density, _ = self._probe(Stage.at_prior(frame), gaussians.coordinates(frame, self.draws))
         ratio = guess - density
-        return float(-special.logsumexp(ratio[self.alive], b=weights[self.alive]))
+        return float(-scipy.special.logsumexp(ratio[self.alive], b=weights[self.alive]))
 
     def _weigh(self, stage: Stage) -> Basin:
         """Fit a Gaussian at the stage's reference, and importance-sample the evidence with it."""
@@ -134,12 +134,14 @@ class Scouts:
             fit = gaussians.follow(frame, points, gradient[usable], np.ones(len(points)))
             axes = fit.axes / np.sqrt(np.abs(fit.stiffening).clip(0.1))
 
-        radius = math.sqrt(stats.chi2.ppf(COVERED, model.dimension))
-        log_weight = density - stats.norm.logpdf(z).sum(axis=1) + np.linalg.slogdet(frame.axes)[1]
+        radius = math.sqrt(scipy.stats.chi2.ppf(COVERED, model.dimension))
+        log_weight = (
+            density - scipy.stats.norm.logpdf(z).sum(axis=1) + np.linalg.slogdet(frame.axes)[1]
+        )
         log_weight[np.linalg.norm(z, axis=1) > radius] = -np.inf
         # With its largest weights capped, it errs on the low side.
         capped = np.minimum(log_weight, np.sort(log_weight)[-len(z) // 20])
-        log_evidence = special.logsumexp(capped) - math.log(len(z)) - crossing.offsets[1]
+        log_evidence = scipy.special.logsumexp(capped) - math.log(len(z)) - crossing.offsets[1]
         return Basin(gaussians.still(mode, radius * frame.axes), log_evidence - self.log_normaliser)
 
 

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from jslt.estimators.results import Result, Table
 
@@ -75,7 +75,7 @@ def fit(
 
     laws = itertools.product(orders, OFFSETS, SLOW_TERMS)
     misfit = {law: abs(bend @ straightened(*law)) for law in laws}
-    reach = stats.t.isf(DOUBT / 2, freedom)
+    reach = scipy.stats.t.isf(DOUBT / 2, freedom)
     allowed = [law for law in misfit if misfit[law] <= reach * bend_error or len(x) <= len(basis)]
     # A precise curve shows where it bends too, which tells the two causes apart.
     twist = np.linalg.pinv(np.transpose([*basis, np.log(x + 1), np.exp((x[0] - x) / 4)]))[-1]
@@ -86,7 +86,7 @@ def fit(
     # The plainest law that fits gives the value.
     best = min(candidates, key=lambda law: (law[2] != 0, law[0], law[2], abs(law[1])))
     slopes = [line[0] @ straightened(*law) for law in candidates]
-    margin = slope_error * stats.t.isf((1 - LEVEL) / 2, freedom)
+    margin = slope_error * scipy.stats.t.isf((1 - LEVEL) / 2, freedom)
     coefficients = line @ straightened(*best)
     return Scaling(
         float(coefficients[0]),

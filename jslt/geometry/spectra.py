@@ -5,7 +5,7 @@ import math
 
 import jax
 import numpy as np
-from scipy import stats
+import scipy
 
 from jslt.curvature.krylov import signs
 from jslt.curvature.operators import Curvature
@@ -85,12 +85,14 @@ def spectral_density(
     least, most = _extremes(rules)
     width = resolution * max(most - least, abs(most), abs(least)) or resolution
     grid = np.arange(least - 5 * width, most + 5 * width, width / 3)
-    found = [stats.norm.pdf(grid[:, None], nodes, width) @ weights for nodes, weights in rules]
+    found = [
+        scipy.stats.norm.pdf(grid[:, None], nodes, width) @ weights for nodes, weights in rules
+    ]
     return SpectralDensity(
         problems=(),
         grid=grid,
         value=np.mean(found, axis=0),
-        stderr=stats.sem(found) if len(found) > 1 else np.zeros(len(grid)),
+        stderr=scipy.stats.sem(found) if len(found) > 1 else np.zeros(len(grid)),
         width=width,
         extremes=(least, most),
         dimension=products.dimension,

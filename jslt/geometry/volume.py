@@ -5,8 +5,8 @@ import math
 
 import jax
 import numpy as np
+import scipy
 from jax.flatten_util import ravel_pytree
-from scipy import integrate
 
 from jslt.annealing import splitting
 from jslt.annealing.model import Model, prepare
@@ -51,7 +51,7 @@ class VolumeScaling(scaling.Fit):
         def total(threshold: float, order: int) -> Measurement:
             if not z + threshold > 0:
                 return Measurement(math.inf, math.inf)
-            bend, _ = integrate.quad(
+            bend, _ = scipy.integrate.quad(
                 lambda t: math.exp(-t) * (1 + t / depth / (z + threshold)) ** (order - 1), 0, np.inf
             )
             rest = max(1 - z * bend / (z + threshold), 1e-300)

@@ -14,6 +14,7 @@ from jslt.tuning.programs import MOST_PROBLEMS
 
 WIDTH = 8  # cells in a vmap. It is padded to this, so that no cell's rounding depends on the others
 SMALL_PARAMS, SMALL_DATA = 128, 2**20  # numbers
+SMALL_ON_CPU = 2**9  # beyond this, one cell keeps a core busy and a vmap only slows it
 TRACED = ("key", "nbeta", "localization", "precision")
 FUNCTIONS = ("loss_fn", "prior")
 
@@ -64,7 +65,8 @@ def _code(problem: dict[str, Any]) -> str:
 
 
 def is_small(arguments: dict[str, Any]) -> bool:
-    small = numbers_in(arguments["params"]) <= SMALL_PARAMS and numbers_in(arguments) <= SMALL_DATA
+    most = SMALL_ON_CPU if jax.default_backend() == "cpu" else SMALL_DATA
+    small = numbers_in(arguments["params"]) <= SMALL_PARAMS and numbers_in(arguments) <= most
     return small and not sharding.on_mesh(arguments)
 
 
