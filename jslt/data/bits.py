@@ -86,9 +86,9 @@ def _in_place(
     key: jax.Array, streams: tuple[int, ...], leaf: jax.Array, table: tuple[int, ...], start: int
 ) -> jax.Array:
     """The same words from each element's own index, so that a device makes only its share."""
-    row = column = sharding.like(jnp.zeros(leaf.shape, jnp.uint32), leaf)
+    row = column = jnp.zeros((), jnp.uint32)
     for axis, length in enumerate(leaf.shape):
-        index = sharding.like(jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis), leaf)
+        index = jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis, **sharding.as_in(leaf))
         if axis == leaf.ndim - 1 and table[1] > 1:
             column = column + index
         else:

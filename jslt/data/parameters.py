@@ -26,9 +26,7 @@ class Frozen:
     def merge(self, weights: Weights) -> PyTree:
         leaves = dict(self.objects) | self.arrays | weights
         for path, picks in self.picks.items():
-            whole = self.arrays[path]
-            own = jax.typeof(whole).sharding
-            layout = {"out_sharding": own} if own.mesh.explicit_axes else {}
+            whole, layout = self.arrays[path], sharding.as_in(self.arrays[path])
             leaves[path] = whole.at[picks].set(weights[path], unique_indices=True, **layout)
         tree = self.structure.unflatten(leaves[path] for path in self.paths)
         return models.put_together(tree, self.graph)

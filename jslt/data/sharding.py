@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 
 PyTree = Any
@@ -49,7 +49,14 @@ def like(new: jax.Array, model: jax.Array) -> jax.Array:
         return new
     own = jax.typeof(model).sharding
     new = jax.reshard(new, own) if own.mesh.explicit_axes else new
-    return shard_alike(model, new)[1]  # which also keeps jit from dropping `model`, and its mesh
+    # This is never true, but XLA cannot know that, so the layout passes on along automatic axes.
+    return jnp.where(0 * model > 1, 0, new)
+
+
+def as_in(leaf: jax.Array) -> dict[str, Any]:
+    """The options that make a result lie as `leaf` does, on an explicit mesh."""
+    own = jax.typeof(leaf).sharding
+    return {"out_sharding": own} if own.mesh.explicit_axes else {}
 
 
 def lay_out(leaf: jax.Array, mesh: Any, leading: Any = None) -> jax.Array:
