@@ -64,7 +64,7 @@ def as_arguments(problem: Any) -> dict[str, Any] | None:
 def check_names(given: Collection[str], known: Collection[str], where: str) -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, 1)
+            close = difflib.get_close_matches(str(name).lower(), known, 1)
             hint = (
                 f"Did you mean {close[0]!r}?"
                 if close

@@ -74,5 +74,7 @@ def _table(settings: dict[str, Any], name: str) -> dict[str, Any]:
 def _estimator(name: str, path: Path) -> Callable[..., Any]:
     if ":" in name:
         return find(name, path.parent)
-    check_names([name], [*SHORT_NAMES, *jslt.__all__], f"The estimator of {path}")
+    check_names(
+        [name], [*SHORT_NAMES, *filter(str.islower, jslt.__all__)], f"The estimator of {path}"
+    )
     return getattr(jslt, SHORT_NAMES.get(name, name))
