@@ -167,7 +167,13 @@ def copies_per_chain(widths, batch_size, chains):
 def print_memory():
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed arrays leave the process
     print("layers | batch | chains | copies of the weights a chain, beyond one gradient")
-    for case in [(MEDIUM, 32, 2), (MEDIUM, 512, 2), (LARGE, 512, 2)]:
+    for case in [
+        (MEDIUM, 32, 2),
+        (MEDIUM, 512, 2),
+        (LARGE, 512, 2),
+        (LARGE, 32, 2),
+        (LARGE, 512, 1),
+    ]:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             copies = pool.apply(copies_per_chain, case)
         print(f"{'-'.join(map(str, case[0]))} | {case[1]} | {case[2]} | {copies:.1f}", flush=True)
