@@ -66,9 +66,7 @@ def _jitter(crossing: Crossing, swarm: Swarm, epsilon: float) -> float:
     positions, weights = swarm.pooled()
     z = gaussians.coordinates(crossing.stage.at_rest().flow, positions)
     nudges = np.random.default_rng(0).choice([-epsilon, epsilon], z.shape)
-    tick = swarm.ensemble.tick
     up, down = (swarm.probe(crossing.bridge, 1.0, z * (1 + s * nudges))[0] for s in (1, -1))
-    swarm.ensemble.tick = tick  # a check must not change the particles' random numbers
     inside = np.isfinite(up) & np.isfinite(down) & (weights > 0)
     squares = (up[inside] - down[inside]) ** 2
     return float(np.median(squares)) / MEDIAN_SQUARE / 2 if inside.any() else 0.0

@@ -11,7 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jslt.data import batches, checks, memory, sharding, trees
+from jslt.data import batches, checks, memory, trees
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree
 from jslt.posteriors.builders import Posterior, log_posterior
@@ -45,10 +45,6 @@ class Model:
     @property
     def rows(self) -> int:
         return batches.row_count(self.posterior.data)
-
-    @property
-    def meshed(self) -> bool:
-        return sharding.on_mesh(self.posterior)
 
     @property
     def leaf_edges(self) -> tuple[int, ...]:

@@ -136,13 +136,26 @@ class Pilot:
         rest = stage.at_rest()
         self.frame, self.reference = rest.flow, stage.reference
         if stage.arrives:
-            positions, weights = self.swarm.pooled()
-            z = gaussians.coordinates(self.frame, positions)
-            walled = self._walled(rest.build(self.model).bridge, 1.0, z, weights > 0)
-            stage = dataclasses.replace(stage, walled=walled)
+            stage = self._survey(stage)
         # Moves are spent in proportion to the weights' spread and the energy's memory.
         lifetime = moves / -math.log(np.clip(memory, 0.1, 0.7))
         return dataclasses.replace(stage, moves=1 + stage.moves * lifetime)
+
+    def _survey(self, stage: Stage) -> Stage:
+        """Find out which control variates will serve at the station where a stage arrives."""
+        positions, weights = self.swarm.pooled()
+        z, alive = gaussians.coordinates(self.frame, positions), weights > 0
+        bridge = stage.at_rest().build(self.model).bridge
+        if self._walled(bridge, 1.0, z, alive):
+            return stage
+        prior = Stage.at_prior(self.frame).build(self.model).bridge
+        (density, pull), (log_prior, _) = (self.swarm.probe(b, 1.0, z) for b in (bridge, prior))
+        table = np.c_[pull, (z * pull).sum(axis=1), np.ones(len(z)), log_prior - density]
+        table = table[alive & np.isfinite(table).all(axis=1)]
+        heading = np.linalg.lstsq(table[:, :-1], table[:, -1])[0][:-2]
+        return dataclasses.replace(
+            stage, walled=False, heading=heading / (np.linalg.norm(heading) or 1)
+        )
 
     def _settle(self, crossing: Crossing) -> tuple[float, int]:
         """Move until the step is tuned and the energies are forgotten, or will not be.

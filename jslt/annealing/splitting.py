@@ -50,7 +50,7 @@ def descend(
 ) -> Descent:
     """The height is the mean of the model's losses, less their baseline."""
     on_cpu = jax.default_backend() == "cpu"
-    ensemble = Ensemble.of_replicates(key, REPLICATES, model.meshed)
+    ensemble = Ensemble.of_replicates(key, REPLICATES, model.posterior.meshed)
     lanes = int(np.clip(LANE_ACTIVATIONS // (model.rows * model.activations), 1, particles))
     lanes = 2 ** int(math.log2(min(lanes, LANES) if on_cpu else lanes))
     heights, log_volumes, levels = [], [np.zeros(REPLICATES)], [math.inf]

@@ -48,6 +48,7 @@ class Stage:
     moves: float = 1.0  # at an effort of one
     sweep: Sweep | None = None
     walled: bool = True  # the density may fall to zero near where the particles arrive
+    heading: Any = 0.0  # along which the density's slope tells most about the energy there
 
     @classmethod
     def at_prior(cls, frame: Any) -> "Stage":

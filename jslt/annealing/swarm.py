@@ -43,7 +43,7 @@ class Swarm:
         self, model: Model, key: jax.Array, copies: int, size: int, budget: Budget
     ) -> None:
         self.model, self.budget, self.count = model, budget, copies * size
-        self.ensemble = Ensemble.of_replicates(key, copies, model.meshed)
+        self.ensemble = Ensemble.of_replicates(key, copies, model.posterior.meshed)
         self.size = size
         self.moved = self.crossed = 0  # moves in all, and those on the way
         self.acceptance = math.nan  # of the shortest trajectories in the last call
@@ -117,6 +117,7 @@ class Swarm:
                 stage.step_size,
                 resample_below,
                 stage.sweep,
+                np.broadcast_to(stage.heading, self.model.dimension).astype(self.model.dtype),
             )
             moved = self.ensemble.map(_step, (crossing.bridge, jax.device_put(moves)), self.groups)
             self.groups, gain, records = unzip(moved)

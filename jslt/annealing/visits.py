@@ -55,14 +55,14 @@ class Visit(NamedTuple):
         """Stay at the station, and average βnL over the moves."""
 
         def stay(swarm: Swarm, crossing: Crossing) -> Iterator[np.ndarray]:
-            for energy, virial, _ in swarm.dwell(crossing, 2 * math.ceil(moves / 2)):
-                series = [energy + crossing.offsets[1], virial - swarm.model.dimension]
+            for energy, virial, slope, _ in swarm.dwell(crossing, 2 * math.ceil(moves / 2)):
+                series = [energy + crossing.offsets[1], virial - swarm.model.dimension, slope]
                 yield np.stack(series)[..., 1:]
 
         stays = zip(*map(stay, self.swarms, self.crossings), strict=True)
         windows = (np.concatenate(regions, axis=2) for regions in stays)
         walled = any(crossing.stage.walled for crossing in self.crossings)
-        return energies.measure(windows, self.weights, self.log_evidence, use_virial=not walled)
+        return energies.measure(windows, self.weights, self.log_evidence, use_controls=not walled)
 
     def losses(self, posterior: Posterior, rows: int, beta: float) -> dict[str, Measurement]:
         """The predictive losses of the first rows of `posterior.data`, a batch at a time."""

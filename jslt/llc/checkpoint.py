@@ -126,7 +126,7 @@ def _snapshot(measurer: Measurer) -> dict[str, Any]:
 
 def _restore(measurer: Measurer, saved: dict[str, Any]) -> None:
     """A fresh start shows the trees' structure and layout, and the saved leaves then fill them."""
-    run, baseline, meshed = measurer.run, measurer.baseline, measurer.target.meshed
+    run, baseline, meshed = measurer.run, measurer.baseline, measurer.target.posterior.meshed
 
     def placed(tree: PyTree, like: PyTree) -> PyTree:
         def place(leaf: Any, model: Any) -> Any:

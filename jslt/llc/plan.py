@@ -36,7 +36,7 @@ def plan_run(
 ) -> Run:
     """`minibatches` says that the user asked for batches smaller than the data."""
     on_cpu, dimension = jax.default_backend() == "cpu", target.dimension
-    devices = 1 if target.meshed else len(free_devices())
+    devices = 1 if target.posterior.meshed else len(free_devices())
     lanes = LANES.get() if on_cpu else 1
     row_work = max(dimension, target.activations)
     dense = dimension <= DENSE_LIMIT and not target.is_split
@@ -59,7 +59,7 @@ def plan_run(
     else:
         wanted = 2 if row_work > LARGE else max(4, lanes)
     chains = chains or math.ceil(wanted / devices) * devices
-    side_by_side = tiny or not (on_cpu or target.meshed)
+    side_by_side = tiny or not (on_cpu or target.posterior.meshed)
     group = chains // math.gcd(chains, lanes) if side_by_side else 1
     # XLA spreads a large batch over the cores by itself, and each thread would hold its own.
     threaded = on_cpu and (tiny or rows * target.activations < max(SMALL, dimension))
@@ -71,7 +71,7 @@ def plan_run(
         "Lower chains, take minibatches, or sample fewer weights with mask.",
     )
 
-    ensemble = Ensemble(key, chains, group, threaded, target.meshed)
+    ensemble = Ensemble(key, chains, group, threaded, target.posterior.meshed)
     max_steps = max_steps or max(2_000_000 if exact else 1_000_000, 20_000 * target.per_pass)
     if exact:
         return ExactRun(WhitenedFrame(target, thermal_width), ensemble, max_steps)

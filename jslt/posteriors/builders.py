@@ -45,6 +45,10 @@ class Posterior:
         return losses if self.baseline is None else losses - batches.take(self.baseline, rows)
 
     @property
+    def meshed(self) -> bool:
+        return sharding.on_mesh(self)
+
+    @property
     def row_parts(self) -> int:
         return sharding.parts(self.row_sharding)
 

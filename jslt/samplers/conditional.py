@@ -13,7 +13,6 @@ import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 
 from jslt.data.trees import pytree_dataclass, static
 
@@ -76,12 +75,24 @@ class Sweep:
             curvature = _times(table[-1] - table[:-1], steps.T)
             curvature = jnp.where(used & used[:, None], curvature, identity)
             jitter = 16 * jnp.finfo(base.dtype).eps * identity * curvature
-            axes = solve_triangular(jnp.linalg.cholesky(curvature + jitter), steps, lower=True)
+            axes = _whiten((curvature + curvature.T) / 2 + jitter, steps)
             newton = _times(_times(axes, table[-1]), axes)
             return base + _times(newton, put), REACH * axes
 
         axes = jax.lax.fori_loop(0, self.readings, read, (base, identity * scales))[1] / REACH
         return jnp.where(jnp.isfinite(axes).all(), axes, 0)
+
+
+def _whiten(curvature: jax.Array, steps: jax.Array) -> jax.Array:
+    """L⁻¹ steps, where L Lᵀ is the curvature. With LAPACK, replicates could not run in threads."""
+    size = len(steps)
+
+    def eliminate(index: jax.Array, table: jax.Array) -> jax.Array:
+        row = table[index] / jnp.sqrt(table[index, index])
+        below = jnp.where(jnp.arange(size) > index, row[:size], 0)
+        return jnp.where((jnp.arange(size) == index)[:, None], row, table - below[:, None] * row)
+
+    return jax.lax.fori_loop(0, size, eliminate, jnp.hstack([curvature, steps]))[:, size:]
 
 
 def _trajectory(

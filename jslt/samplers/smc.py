@@ -29,6 +29,7 @@ class Moves(NamedTuple):
     step_size: Scalar
     resample_below: Scalar  # the effective share of the particles
     sweep: Sweep | None  # follows each trajectory
+    heading: Any  # the direction of the recorded slope
 
 
 class Record(NamedTuple):
@@ -36,6 +37,7 @@ class Record(NamedTuple):
 
     energy: Any  # Σ βᵢ ℓᵢ, less the baseline
     virial: Any  # −z·∇ log density, whose mean is the dimension if there are no walls
+    slope: Any  # of the log density along the heading, whose mean is then zero
     acceptance: Any
 
 
@@ -89,7 +91,8 @@ def _anneal(
         state, _, acceptance = sampler.move(first, state, density, {})
         z, before, gradient = state
         position = flow.place(z.astype(dtype), time)
-        now = Record(bridge.log_prior(position, time) - before, -z @ gradient, acceptance)
+        energy = bridge.log_prior(position, time) - before
+        now = Record(energy, -z @ gradient, moves.heading @ gradient, acceptance)
         if moves.sweep is not None:
             z, before = jax.lax.cond(
                 index > 0, swept, lambda *_: (z, before), position, time, second

@@ -48,7 +48,7 @@ class Run:
     def position_of(self, chain: int) -> PyTree:
         group, member = divmod(chain, self.ensemble.chains // len(self.states))
         position = self.states[group].position
-        if self.target.meshed:
+        if self.target.posterior.meshed:
             return jax.tree.map(lambda leaf: leaf[member], position)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[member], position)
 

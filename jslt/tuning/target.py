@@ -67,10 +67,6 @@ class Target:
         return self.activations * trees.dtype(self.center).itemsize // self.posterior.row_parts
 
     @property
-    def meshed(self) -> bool:
-        return sharding.on_mesh(self.posterior)
-
-    @property
     def is_split(self) -> bool:
         return any(map(sharding.is_split, self.center.values()))
 

@@ -62,9 +62,9 @@ def test_every_criterion_of_two_regressions():
 
 
 def test_a_fit_over_data_sets_holds_d_over_two():
-    sizes = [20, 40, 80, 150, 300]
+    sizes = [20, 50, 130, 350, 1000]
     curves = [
-        jslt.free_energy_curve(*Conjugate.of(seed=seed).problem, key=KEY, sizes=sizes)
+        jslt.free_energy_curve(*Conjugate.of(1000, seed=seed).problem, key=KEY, sizes=sizes)
         for seed in range(6)
     ]
     known, unknown = (jslt.fit_learning_coefficient(curves, multiplicity=m) for m in (1, None))

@@ -59,7 +59,7 @@ def test_other_sizes_data_and_keys_compile_nothing_and_a_key_fixes_the_answer(ca
 
 def test_a_singular_potential_matches_quadrature_and_gives_its_threshold():
     sizes = np.geomspace(1e2, 1e7, 11).round()
-    curve = jslt.free_energy_curve(crossing, PLANE, None, key=KEY, sizes=sizes, precision=0.03)
+    curve = jslt.free_energy_curve(crossing, PLANE, None, key=KEY, sizes=sizes, precision=0.015)
     assert_right(curve, [on_a_grid(lambda w, n=n: n * crossing(w))[0] for n in sizes])
     fit = jslt.fit_learning_coefficient(curve)
     assert fit.multiplicities == (1, 2)  # five decades cannot tell m = 2 from a nearby pole

@@ -34,6 +34,14 @@ def test_conjugate_regression_at_one_size_and_over_sizes():
         assert_right(found, model.first(n).wbic())
 
 
+def test_a_prior_that_pulls_against_the_data_costs_no_more_particles():
+    """The energy then has a term that is linear in the weights, which the virial cannot cancel."""
+    x, y = Conjugate.of(n=300, d=3)
+    model = Conjugate(x, y + x @ np.full(3, 30.0))
+    estimate = jslt.estimate_wbic(*model.problem, key=KEY, precision=0.01, max_gradients=1e6)
+    assert_right(estimate, model.wbic())
+
+
 def test_a_singular_potential_matches_quadrature():
     (estimate,) = jslt.wbic_curve(crossing, PLANE, None, key=KEY, sizes=[5000]).estimates
     nbeta = 5000 * estimate.beta
@@ -80,7 +88,9 @@ def test_a_sweep_keeps_a_stiff_bilinear_density_and_forgets_its_energy():
         sweep = Sweep((0, 3, 6), jnp.ones(6), readings=2)
         return sweep(key, lambda w: -energy(w) - w @ w / 2, w, jnp.zeros(6))[0]
 
-    end = jax.jit(jax.vmap(move))(jax.random.split(KEY, count), start)
+    lowered = jax.jit(jax.vmap(move)).lower(keys := jax.random.split(KEY, count), start)
+    assert "@lapack" not in lowered.as_text()  # which would keep the replicates on one core
+    end = lowered.compile()(keys, start)
     for feature in (energy, lambda w: (w[:, :3] ** 2).sum(1), lambda w: (w[:, 3:] ** 2).sum(1)):
         change = np.asarray(feature(end) - feature(start))
         assert abs(change.mean()) < 4 * change.std() / math.sqrt(count)
