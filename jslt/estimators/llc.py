@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -91,13 +92,6 @@ def local_learning_coefficient(
         owed = max(deficit, 0) + virial.stderr
     far = min(max(FAR * setup.thermal_width**2, setup.bend_width**2), 1 / setup.localization)
     excused = float((kept.distance**2).mean()) / far
-
-    # What nears its limit as 1 / time has one more drift to go. At equilibrium that counts only
-    # where it stands out from noise; short of it, any drift that the noise could hide counts too.
-    if owed > 0:
-        drift_error = 1.25 * math.hypot(*drift)
-    else:
-        drift_error = math.sqrt(max(drift.value**2 - (1.5 * drift.stderr) ** 2, 0))
     # Any other such direction may yet add half a nat, less what the control variate made up.
     missing = max(deficit - virial.stderr - excused, 0) * max(0.5 - weight, 0)
 
@@ -105,7 +99,7 @@ def local_learning_coefficient(
     return estimate.value, Diagnostics(
         # With no formula for a sampler's bias, the virial must vouch for it, and has noise too.
         monte_carlo_error=math.hypot(estimate.stderr, 0 if setup.accounted_for else virial.stderr),
-        drift_error=math.hypot(drift_error, missing),
+        drift_error=math.hypot(drift_to_come(*drift, owed > 0, np), missing),
         heat_error=_heat_error(kept, setup, virial, estimate.value),
         mode_error=mode_error,
         # Rounding inside the loss cannot be seen from here: trust half of the digits.
@@ -119,6 +113,16 @@ def local_learning_coefficient(
         effective_draws=float(kept.energy.var()) / raw.stderr**2 if raw.stderr else 0.0,
         burn_in=burn_in,
     )
+
+
+def drift_to_come(drift: Any, noise: Any, unsettled: Any, xp: Any) -> Any:
+    """What nears its limit as 1 / time has one more drift to go. `xp` is NumPy or `jax.numpy`.
+
+    At equilibrium that counts only where it stands out from noise. Short of it, any drift that
+    the noise could hide counts too.
+    """
+    clear = xp.sqrt(xp.maximum(drift**2 - (1.5 * noise) ** 2, 0))
+    return xp.where(unsettled, 1.25 * xp.hypot(drift, noise), clear)
 
 
 def _part(record: Traces, start: float, stop: float = 1.0) -> Traces:

@@ -11,7 +11,7 @@ from jslt.data import batches, checks, parameters, trees
 from jslt.data.losses import LossFn
 from jslt.data.trees import PyTree, Scalar
 from jslt.estimators.averages import traced_average
-from jslt.estimators.llc import HEAT_DOUBT, VAGUE
+from jslt.estimators.llc import HEAT_DOUBT, VAGUE, drift_to_come
 from jslt.posteriors.builders import Posterior, local_posterior
 from jslt.tuning.faults import rows_are_independent
 from jslt.tuning.programs import make_room, program
@@ -101,12 +101,11 @@ def _judge(record: Record, dimension: int, localization: Scalar, precision: Scal
     deficit, excused = dimension - virial, kept.gauges.spread.mean() * localization
     owed = deficit - 2 * virial_noise - precision * jnp.abs(value) / 2
     owed = jnp.where(virial_noise > VAGUE * dimension, jnp.maximum(deficit, 0), owed)
-    clear_drift = jnp.sqrt(jnp.maximum(drift**2 - (1.5 * drift_noise) ** 2, 0))
     fever, fever_noise = traced_average(kept.gauges.fever)
     clear_fever = jnp.where(jnp.abs(fever) > 3 * fever_noise, jnp.abs(fever), 0)
     errors = [
         noise,
-        jnp.where(owed > 0, 1.25 * jnp.hypot(drift, drift_noise), clear_drift),
+        drift_to_come(drift, drift_noise, owed > 0, jnp),
         jnp.maximum(deficit - virial_noise - excused, 0) / 2,
         HEAT_DOUBT * kept.gauges.heat.mean() + clear_fever * jnp.abs(value),
     ]
