@@ -1,8 +1,10 @@
-"""The options that every experiment takes."""
+"""The options and the style that every experiment has."""
 
 import argparse
 import sys
 from pathlib import Path
+
+import matplotlib
 
 from jslt.workflows.plots import figure_path
 
@@ -16,6 +18,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
+    # Plain numbers on logarithmic axes, where a short one's labels would otherwise overlap.
+    matplotlib.rcParams["axes.formatter.min_exponent"] = 4
     default = Path(sys.argv[0]).stem.replace("_", "-") + ".png"
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--quick", action="store_true", help="a smaller, coarser run")

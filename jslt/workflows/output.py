@@ -1,6 +1,7 @@
 """Print and plot what a command found, and choose its exit status."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,13 @@ from jslt.workflows.sweep_views import table
 def present(result: Any, as_json: bool, figure: Path | None) -> None:
     figure = figure if has_picture(result) else None
     if as_json:
-        print(json.dumps(to_json(result) | {"plot": figure and str(figure)}, indent=2), flush=True)
+        text = json.dumps(to_json(result) | {"plot": figure and str(figure)}, indent=2)
     else:
-        print(table(result) if is_sweep(result) else result, flush=True)
+        text = table(result) if is_sweep(result) else str(result)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # a reader such as `head` has seen enough, and the plot is still due
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if figure:
         plot(result).savefig(figure)
         print(f"Saved a plot to {figure}", file=sys.stderr)

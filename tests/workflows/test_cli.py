@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -54,6 +55,15 @@ def test_digits_ends_in_a_reliable_estimate_and_a_plot(folder, monkeypatch):
 def test_help_does_not_import_jax():
     code = "import sys; import jslt.workflows.cli as c; c._parser(); print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_reader_that_leaves_early_costs_neither_the_plot_nor_the_status(folder, monkeypatch):
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    with open(write_end, "w", encoding="utf-8") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main(["llc", "my_module:bowl"]) == 0
+    assert (folder / "llc-trace.png").exists()
 
 
 def test_a_result_is_saved_shown_and_never_overwritten(folder, capsys):
