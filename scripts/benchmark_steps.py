@@ -104,10 +104,11 @@ def time_row(problem, batch_size, budget, peer):
     step = np.median(rounds[:, 0]) / steps
     sgld_ratio, stock_ratio = np.median(rounds[:, 1:] / rounds[:, :1], axis=0)
 
-    default_run(problem, batch_size, 60)
+    run = partial(default_run, problem, batch_size, max(math.ceil(budget / step / 2), 150))
+    run()  # a shorter one might not compile the search for the mode
     before = [seconds(floor) for _ in range(3)]
     start = time.perf_counter()
-    estimate = default_run(problem, batch_size, max(math.ceil(budget / step / 2), 150))
+    estimate = run()
     each = (time.perf_counter() - start) / (estimate.gradient_evaluations / batch_size)
     default_ratio = each / (statistics.median(before + [seconds(floor) for _ in range(3)]) / steps)
 

@@ -43,6 +43,13 @@ def test_links_lead_somewhere():
                 assert anchor in slugs, (page, name, anchor)
 
 
+def test_pages_that_the_source_names_exist():
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("jslt/**/*.py"))
+    assert not {
+        name for name in re.findall(r"docs/\S+?\.md", sources) if not (ROOT / name).exists()
+    }
+
+
 def test_the_manuals_sweep_file_is_valid(tmp_path):
     (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text("utf-8"), re.S)
     (tmp_path / "a.toml").write_text(text.replace("models.py:problem", "tanh"), encoding="utf-8")

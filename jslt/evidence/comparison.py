@@ -31,7 +31,7 @@ TITLES = {
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Comparison(Result):
-    """Models by several criteria, all in nats with lower better. See docs/model-selection.md."""
+    """Models by several criteria, all in nats with lower better. See docs/wbic.md."""
 
     names: tuple[str, ...]
     criteria: dict[str, Series]  # by the keys of TITLES, each in the order of `names`
