@@ -55,7 +55,8 @@ def plan_run(
     # Tiny gradients cost less than their dispatch, so many chains share one.
     tiny = exact or (sampler is not None and small and rows * row_work <= SMALL)
     if tiny:
-        wanted = max(int(np.clip(2 ** int(np.log2(SMALL / (rows * row_work))), 8, 256)), lanes)
+        work = max(rows * row_work, dimension**2 * exact)  # the second is the preconditioner's
+        wanted = max(int(np.clip(2 ** int(np.log2(SMALL / work)), 8, 256)), lanes)
     else:
         wanted = 2 if row_work > LARGE else max(4, lanes)
     chains = chains or math.ceil(wanted / devices) * devices

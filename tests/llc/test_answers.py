@@ -36,6 +36,15 @@ def test_singular_potentials(name):
     assert_right(estimate, by_quadrature(potential, dimension, 3e3, 2.0))
 
 
+def test_a_wide_potential_gets_few_chains_since_each_pays_for_the_preconditioner():
+    curvature = np.geomspace(1, 100, 256)
+    estimate = jslt.estimate_llc(
+        lambda w: curvature @ w**2 / 2, np.zeros(256), key=KEY, nbeta=1.0, localization=1.0
+    )
+    assert estimate.settings.chains == 8
+    assert_right(estimate, (curvature / (curvature + 1)).sum() / 2)
+
+
 @pytest.mark.parametrize(
     ("n", "scales", "sampler", "preconditioner"),
     [
