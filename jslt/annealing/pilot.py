@@ -139,7 +139,7 @@ class Pilot:
             stage = self._survey(stage)
         # Moves are spent in proportion to the weights' spread and the energy's memory.
         lifetime = moves / -math.log(np.clip(memory, 0.1, 0.7))
-        return dataclasses.replace(stage, moves=1 + stage.moves * lifetime)
+        return dataclasses.replace(stage, moves=1 + math.ceil(stage.moves * lifetime))
 
     def _survey(self, stage: Stage) -> Stage:
         """Find out which control variates will serve at the station where a stage arrives."""
