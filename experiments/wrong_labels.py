@@ -48,6 +48,7 @@ def main():
     for label, rows in {"right label": ~wrong, "wrong label": wrong}.items():
         cloud.plot(x[rows], y[rows], ".", label=label)
     cloud.set(xlabel=across, ylabel=up, yscale="log")
+    cloud.locator_params("x", nbins=5)
     cloud.legend()
     figure.savefig(args.out)
 

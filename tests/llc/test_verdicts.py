@@ -135,8 +135,9 @@ def test_ctrl_c_keeps_what_was_measured(monkeypatch):
 
 
 def test_the_default_sampler_cools_itself_on_a_loss_with_kinks():
-    """Each weight is Laplace distributed, with a mean energy of one."""
-    estimate = llc(lambda w: abs(w).sum(), np.zeros(600), None, nbeta=100.0, localization=1e-3)
+    """Each weight is Laplace distributed, with a mean energy of one. Uncooled, it reads 1,016."""
+    settings = {"nbeta": 100.0, "localization": 1e-3, "precision": 0.025}
+    estimate = llc(lambda w: abs(w).sum(), np.zeros(600), None, **settings)
     assert estimate.reliable, estimate
     assert estimate.value == pytest.approx(600, abs=3 * estimate.stderr)
 
