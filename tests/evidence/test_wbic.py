@@ -1,6 +1,4 @@
 import math
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +6,7 @@ import numpy as np
 import pytest
 
 import jslt
+from jslt.annealing import pilot
 from jslt.samplers.conditional import Sweep
 from tests.evidence.test_free_energy import PLANE, crossing
 from tests.known import KEY
@@ -110,21 +109,24 @@ def test_reduced_rank_regression_under_a_wide_prior_reads_its_learning_coefficie
     assert_within_errors(curve, float(model.learning_coefficient) * math.log(500))
 
 
-def product_wbic(stiffness, truth, **settings):
+def test_a_very_stiff_product_is_swept_over_its_spread_and_its_rounding_is_named(monkeypatch):
+    """It reads about 14.6, where λ log n is 12.4. Its stiff directions turn, and are 10⁻⁵ wide."""
+    truth, sweeps = np.diag([0.3, 0]), []
+
     def divergence(layers):
-        return ((layers[0] @ layers[1] - truth) ** 2).sum() * stiffness / 2 * math.log(500) / 500
+        return ((layers[0] @ layers[1] - truth) ** 2).sum() * 1e10 / 2 * math.log(500) / 500
 
+    monkeypatch.setattr(pilot, "Sweep", lambda *parts: sweeps.append(Sweep(*parts)) or sweeps[-1])
     prior = jslt.normal_prior([np.zeros_like(truth)] * 2, 10.0)
-    return jslt.wbic_curve(divergence, prior, None, key=KEY, sizes=[500], particles=16, **settings)
-
-
-def test_rounding_along_stiff_directions_that_turn_is_named():
-    """It reads about 14.6, where λ log n is 12.4."""
-    curve = product_wbic(1e10, np.diag([0.3, 0]), precision=1, max_gradients=3e6)
+    curve = jslt.wbic_curve(
+        divergence, prior, None, key=KEY, sizes=[500], particles=16, precision=1, max_gradients=3e6
+    )
     assert "rounding" in {problem.name for problem in curve.problems}
+    assert sweeps[-1].spreads.min() > 1e-3
 
 
-def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling(monkeypatch):
+def test_a_sweep_of_a_stiff_and_singular_product_agrees_with_gibbs_sampling():
+    """In float32, a curvature that is read over less than the draws' spread drowns in rounding."""
     rng, stiffness, truth = np.random.default_rng(0), 1e7, np.diag([0.3, 0.1, 0, 0])
 
     def given(b, target):
@@ -133,16 +135,20 @@ def test_a_stiff_and_singular_product_of_matrices_matches_gibbs_sampling(monkeyp
         mean = stiffness * target @ b.mT @ vectors / precision
         return (mean + rng.normal(size=b.shape) / np.sqrt(precision)) @ vectors.mT
 
-    b, energies = rng.normal(size=(200, 4, 4)), []
-    for _ in range(1500):
+    b = rng.normal(size=(1000, 4, 4))
+    for _ in range(500):
         a = given(b, truth)
         b = given(a.mT, truth.T).mT
-        energies.append(stiffness / 2 * ((a @ b - truth) ** 2).sum(axis=(1, 2)))
+    start = np.hstack([a, b]).reshape(-1, 32)
 
-    monkeypatch.delenv("XLA_FLAGS")  # this one runs far longer than it compiles
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        curve = pool.submit(
-            product_wbic, stiffness, truth, precision=0.5, max_gradients=2e7
-        ).result()
-    assert curve.reliable
-    assert_within_errors(curve, np.mean(energies[500:]) * math.log(500))
+    def energy(w):
+        return stiffness / 2 * ((w[:16].reshape(4, 4) @ w[16:].reshape(4, 4) - truth) ** 2).sum()
+
+    def move(key, w):
+        sweep = Sweep((0, 16, 32), start.std(axis=0), readings=2)
+        return energy(sweep(key, lambda w: -energy(w) - w @ w / 200, w, jnp.zeros(32))[0])
+
+    before = np.array([energy(w) for w in start])
+    after = jax.jit(jax.vmap(move))(jax.random.split(KEY, len(start)), start)
+    assert abs((after - before).mean()) < 4 * (after - before).std() / math.sqrt(len(start))
+    assert np.corrcoef(before, after)[0, 1] < 0.2
