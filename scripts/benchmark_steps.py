@@ -182,7 +182,7 @@ def print_memory():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=8.0, help="length of each default run")
+    parser.add_argument("--seconds", type=float, default=15.0, help="length of each default run")
     parser.add_argument("--peer", metavar="PYTHON", type=Devinterp)
     parser.add_argument("--pythia", action="store_true", help=f"download and time {PYTHIA} too")
     parser.add_argument("--only", choices=["time", "memory"])
