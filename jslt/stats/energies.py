@@ -28,25 +28,36 @@ class Energies(NamedTuple):
         return cls(UNKNOWN, UNKNOWN, UNKNOWN, np.full((2, 1), np.nan))
 
 
-def measure(windows: Iterable[Any], weights: Any, log_evidence: Any, use_controls: Any) -> Energies:
-    """From windows of energies and of control variates, whose means should be zero.
+class Moments(NamedTuple):
+    """All that is kept of a stay."""
 
-    A window is (1 + controls, replicates, particles, moves), and only its moments are kept.
-    """
-    xp, shares = arrays.namespace(weights), replicates.shares(log_evidence)
-    moments, alive = list[Any](), (weights > 0)[..., None]
+    center: Any  # of the energies
+    cooling: Any  # the relative rise in β, for the second temperature
+    series: Any  # (replicates, moves, terms, terms)
+
+
+def gather(
+    windows: Iterable[Any], weights: Any, log_evidence: Any, earlier: Moments | None = None
+) -> Moments:
+    """A window is (1 + controls, replicates, particles, moves). The controls' means are zero."""
+    xp, alive = arrays.namespace(weights), (weights > 0)[..., None]
+    center, t, *tables = earlier or (None, None)
     for window in windows:
         energy, *controls = xp.where(alive, window, 0).astype(float)
-        if not moments:
-            pooled = shares[:, None] * weights
+        if not tables:
+            pooled = replicates.shares(log_evidence)[:, None] * weights
             center = (pooled * energy[..., 0]).sum()
             t = cooling_step((pooled * (energy[..., 0] - center) ** 2).sum() ** 0.5)
         energy = xp.where(alive, energy - center, 0)
         with arrays.quietly():
             terms = xp.stack([xp.ones_like(energy), energy, xp.exp(-t * energy), *controls], -1)
-            moments.append(xp.einsum("rp,rpmi,rpmj->rmij", weights, terms, terms, optimize=True))
-    series = xp.concatenate(moments, axis=1)
-    means = series.mean(axis=1)
+            tables.append(xp.einsum("rp,rpmi,rpmj->rmij", weights, terms, terms, optimize=True))
+    return Moments(center, t, xp.concatenate(tables, axis=1))
+
+
+def measure(moments: Moments, log_evidence: Any, use_controls: Any) -> Energies:
+    (center, t, series), shares = moments, replicates.shares(log_evidence)
+    xp, means = arrays.namespace(series), series.mean(axis=1)
 
     def correction(m: Any) -> Any:
         covariance = xp.nan_to_num(m - xp.outer(m[ONE], m[ONE]), posinf=0, neginf=0)

@@ -52,7 +52,8 @@ def test_a_wide_exact_curve_gives_its_own_law(slope, m):
 def test_particles_that_all_lag_alike_get_an_error_that_covers_it():
     squares = np.random.default_rng(0).normal(0, 0.9, (16, 128, 8)) ** 2
     window, weights = np.stack([squares / 2, squares - 1]), np.full((16, 128), 1 / 128)
-    found = energies.measure([window], weights, np.zeros(16), use_controls=True).mean
+    moments = energies.gather([window], weights, np.zeros(16))
+    found = energies.measure(moments, np.zeros(16), use_controls=True).mean
     assert found.stderr == pytest.approx(0.5 - found.value, rel=0.05)
 
 

@@ -144,7 +144,8 @@ def _stage(
         window = jnp.stack([record.energy, record.virial - model.dimension])[:, :REPLICATES, :, 1:]
         shares = replicates.weights(particles.log_weight[:REPLICATES])
         controls = ~stage.walled & (roughness < jnp.inf)
-        value, stderr = energies.measure([window], shares, log_evidence, controls).mean
+        moments = energies.gather([window], shares, log_evidence)
+        value, stderr = energies.measure(moments, log_evidence, controls).mean
         constant = built.offsets[1]
     else:
         value, stderr = replicates.free_energy(log_evidence)

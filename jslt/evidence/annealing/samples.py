@@ -64,9 +64,10 @@ class Sample(NamedTuple):
         the error comes from the shares of separate basins, which only annealing changes.
         """
         budget, walled = self.populations[0].budget, any(x.stage.walled for x in self.stages)
-        began, windows, grown, first = budget.gradients, [*self._stay(moves)], 1.0, None
+        began, moments, grown, first, more = budget.gradients, None, 1.0, None, moves
         while True:
-            found = energies.measure(windows, self.weights, self.log_evidence, not walled)
+            moments = energies.gather(self._stay(more), self.weights, self.log_evidence, moments)
+            found = energies.measure(moments, self.log_evidence, not walled)
             first, error = first or found.mean.stderr, found.mean.stderr
             affordable = self.spare / (budget.gradients - began)
             room = MOST_RECORDS / (grown * moves * self.weights.size)
@@ -74,8 +75,7 @@ class Sample(NamedTuple):
             growth = min(max(2 * (error / wanted) ** 2, 4), 16, affordable, room)
             if not (wanted < error <= first * grown**-0.25 and growth >= 2):
                 return found
-            windows += self._stay((growth - 1) * grown * moves)
-            grown *= growth
+            more, grown = (growth - 1) * grown * moves, grown * growth
 
     def losses(self, posterior: Posterior, rows: int, beta: float) -> dict[str, Any]:
         """The predictive losses of the first rows of `posterior.data`, a batch at a time."""
