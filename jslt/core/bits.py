@@ -12,6 +12,7 @@ import operator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.random import define_prng_impl
 
 from jslt.core import sharding
 from jslt.core.trees import PyTree, Scalar
@@ -38,6 +39,38 @@ def _avalanche(x: jax.Array) -> jax.Array:
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
+
+
+def _children(seed: jax.Array, counters: jax.Array) -> jax.Array:
+    """Distinct counters give distinct seeds, and so do distinct seeds."""
+    first = _avalanche(seed[0] + _avalanche(counters + jnp.uint32(0x9E3779B9)))
+    second = _avalanche(seed[1] + first)
+    return jnp.stack([_avalanche(first + second), second], axis=-1)
+
+
+def _split(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return _children(seed, jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape))
+
+
+def _random_bits(seed: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    pairs = _split(seed, shape)
+    if width == 64:
+        return jax.lax.bitcast_convert_type(pairs, jnp.uint64)
+    return pairs[..., 1].astype(f"uint{width}")
+
+
+_HASHED = define_prng_impl(
+    key_shape=(2,),
+    seed=lambda number: jnp.stack([number, number]).astype(jnp.uint32),
+    split=_split,
+    random_bits=_random_bits,
+    fold_in=lambda seed, number: _children(seed, jnp.asarray(number, jnp.uint32)),
+)
+
+
+def cheap_key(key: jax.Array) -> jax.Array:
+    """For a kernel that splits its key often. On a CPU, each use of threefry compiles a loop."""
+    return jax.random.wrap_key_data(jax.random.key_data(key)[:2], impl=_HASHED)
 
 
 def signs(key: jax.Array, like: PyTree, size: Scalar = 1.0) -> PyTree:

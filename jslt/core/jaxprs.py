@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 ADDRESS = re.compile(r"0x[0-9a-f]+")
 CONTROL_FLOW = {"jit", "scan", "while", "cond", "remat2"}  # whose parts may change their types
+TINY_PRODUCT = 256  # multiplications
 FIXED_TYPES = ("custom_", "bitcast", "ffi_call", "nextafter", "pallas_call", "shard_map")
 
 
@@ -126,6 +127,41 @@ def with_full_precision(jaxpr: Jaxpr) -> Jaxpr:
         return equation.replace(params=options | dict.fromkeys({"precision"} & {*options}, HIGHEST))
 
     return jaxpr.replace(eqns=list(map(precise, jaxpr.eqns)))
+
+
+def with_summed_products(jaxpr: Jaxpr) -> Jaxpr:
+    """The same program, with each tiny matrix product as a sum of elementwise ones.
+
+    Under `vmap` on a CPU, a library is otherwise called for every one, which takes most of a µs.
+    """
+
+    def apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        if _is_tiny_product(equation):
+            return [_summed_product(*inputs, *equation.params["dimension_numbers"][0])]
+        if equation.primitive.name in CONTROL_FLOW:
+            equation = equation.replace(params=_map_programs(with_summed_products, equation.params))
+        return bind(equation, inputs)
+
+    def run(*inputs: Any) -> list[Any]:
+        return evaluate(jaxpr, dict(zip(jaxpr.invars, inputs, strict=True)), apply)
+
+    tiny = any(map(_is_tiny_product, equations(jaxpr)))
+    return jax.make_jaxpr(run)(*jaxpr.in_avals) if tiny else jaxpr
+
+
+def _is_tiny_product(equation: JaxprEqn) -> bool:
+    if equation.primitive.name != "dot_general":
+        return False
+    types: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
+    (summed, _), (batched, _) = equation.params["dimension_numbers"]
+    plain = len(summed) == 1 and not batched and len({x.dtype for x in types}) == 1
+    wide = _is_floating(types[0].dtype) and types[0].dtype.itemsize >= 4
+    return plain and wide and types[0].shape[summed[0]] * types[2].size <= TINY_PRODUCT
+
+
+def _summed_product(left: Any, right: Any, of_left: Any, of_right: Any) -> jax.Array:
+    left, right = jnp.moveaxis(left, of_left[0], -1), jnp.moveaxis(right, of_right[0], 0)
+    return (left[(..., *[None] * (right.ndim - 1))] * right).sum(axis=left.ndim - 1)
 
 
 def with_own_arrays(jaxpr: Jaxpr) -> Jaxpr:

@@ -22,8 +22,14 @@ _MEASURING = contextvars.ContextVar("measuring", default=False)
 
 def at_full_precision(function: Callable[..., Any], *arguments: PyTree) -> PyTree:
     """Accelerators round float32 matrix products to 8 or 11 bits, and nβ would magnify that."""
+    return rewritten(jaxprs.with_full_precision, function, *arguments)
+
+
+def rewritten(
+    rewrite: Callable[[Jaxpr], Jaxpr], function: Callable[..., Any], *arguments: PyTree
+) -> PyTree:
     jaxpr, structure = trace(lambda: function(*arguments))
-    return structure.unflatten(jaxpr_as_fun(jaxprs.with_full_precision(jaxpr))())
+    return structure.unflatten(jaxpr_as_fun(rewrite(jaxpr))())
 
 
 def is_tracing() -> bool:

@@ -125,6 +125,7 @@ def move(
 ) -> tuple[Chain, Window]:
     """LAPACK must stay out of this, since it can deadlock threads."""
     adaptation, dtype = tuning.planned(steps_left), tuning.reach.dtype
+    key = key if adaptation is None else bits.cheap_key(key)  # a user's sampler may need threefry
     kernel, (draw_key, statistics_key, key) = plan.kernel(adaptation), jax.random.split(key, 3)
     exact, langevin = (isinstance(adaptation, x) for x in (HMCAdaptation, LangevinAdaptation))
     none = jnp.zeros(WINDOW, dtype)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from blackjax.smc import base, ess, resampling
 
+from jslt.core import bits
 from jslt.core.bridges import Bridge
 from jslt.core.trees import Scalar
 from jslt.samplers.conditional import BlockUpdate
@@ -57,7 +58,7 @@ def smc_step(
     Weights grow by the density's change at fixed coordinates, and each change is followed by a
     trajectory that keeps the new density. So the mean weight is unbiased however poor the moves.
     """
-    count = len(particles.log_weight)
+    key, count = bits.cheap_key(key), len(particles.log_weight)
     uneven = ess.ess(particles.log_weight) < moves.resample_below * count
 
     def resample(key: jax.Array, weights: jax.Array, count: int) -> jax.Array:

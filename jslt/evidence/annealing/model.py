@@ -17,7 +17,7 @@ from jslt.core.builders import Posterior, log_posterior
 from jslt.core.distributions import as_prior
 from jslt.core.losses import LossFn, summed_over_outputs, with_rounding
 from jslt.core.priors import Prior, Reparameterized, after
-from jslt.core.tracing import by_program, is_tracing, program_of
+from jslt.core.tracing import by_program, is_tracing, program_of, rewritten
 from jslt.core.trees import PyTree, pytree_dataclass, static
 from jslt.runtime.devices import lanes, on_cpu, step_work
 from jslt.runtime.programs import make_room
@@ -127,7 +127,7 @@ def open_model(
     loss_fn = summed_over_outputs(loss_fn) if likelihood else trees.as_pytree(loss_fn)
 
     def make_loss(example: tuple[PyTree, ...]) -> Partial:
-        return by_program(Partial(of_vector, loss_fn, template), vector, *example)
+        return by_program(Partial(_for_particles, loss_fn, template), vector, *example)
 
     log_prob = by_program(Partial(_log_prob, prior.log_prob, template), vector)
     draw = by_program(Partial(_draw, prior.sample), jax.random.key(0))
@@ -181,6 +181,11 @@ def of_vector(
     function: Callable[..., jax.Array], template: PyTree, vector: jax.Array, *rest: PyTree
 ) -> jax.Array:
     return function(ravel_pytree(template)[1](vector), *rest)
+
+
+def _for_particles(loss_fn: LossFn, *arguments: PyTree) -> jax.Array:
+    rewrite = jaxprs.with_summed_products if on_cpu() else _same
+    return rewritten(rewrite, of_vector, loss_fn, *arguments)
 
 
 def _where_sound(loss_fn: LossFn, most: float, *arguments: PyTree) -> jax.Array:

@@ -170,7 +170,7 @@ class Annealer:
         checked = self.targets if self.means and model is self.model else []
         with self._pilot(model) as population:
             checks.some_have_weight(population)
-            for stage in Pilot(population).schedule(self.targets):
+            for stage in Pilot(population, self.means).schedule(self.targets):
                 positions, weights = population.pooled()
                 if not precision.is_widened():
                     self._widen_for(checks.inside_loss(stage, population))

@@ -18,8 +18,8 @@ from jslt.evidence.annealing.population import ACCEPTANCE, Population, adapted_s
 from jslt.evidence.annealing.stages import BuiltStage, Stage, Tempered, with_intermediates
 from jslt.samplers.conditional import BlockUpdate
 
-EVENNESS = 0.6  # the effective share of the particles that a stage with no flow keeps
-ROUGHNESS = 0.7  # the most that log weights may spread over a stage with a flow
+ROUGHNESS = 0.7  # r: log weights spread by this over a stage, so exp(−r²) of them stay effective
+ROUGHNESS_FOR_MEANS = 1.1  # which need no exact evidence. At 1.5 a pilot can lose its diversity
 MOST_LAG = 5.0  # nats; a replicate that is caught in a poor basin would hold up the schedule
 MOVES = 4  # between two changes of the step size
 STIFF = 20.0  # leapfrog steps across the widest direction, beyond which block updates are tried
@@ -28,8 +28,9 @@ MOST_STAGES = 2000
 
 
 class Pilot:
-    def __init__(self, population: Population) -> None:
+    def __init__(self, population: Population, means: bool) -> None:
         self.population, self.model = population, population.model
+        self.roughness = ROUGHNESS_FOR_MEANS if means else ROUGHNESS
         self.step_size = 1.5 * self.model.dimension**-0.25
         positions, weights = population.pooled()
         self.frame = gaussians.enclose(positions, weights > 0)
@@ -69,11 +70,9 @@ class Pilot:
             best = np.where(usable, found.density + part * found.gain, -np.inf).argmax()
             return Stage(source, target, (share, end), flow, positions[best])
 
-        plain, part = (
-            _longest_even_part(found.gain[usable], found.weights[usable]),
-            float(found.share),
-        )
-        roughness = min(float(gaussians.spread(plain * found.gain, found.weights)), ROUGHNESS)
+        most, part = self.roughness, float(found.share)
+        plain = _longest_part(found.gain[usable], found.weights[usable], most)
+        roughness = min(float(gaussians.spread(plain * found.gain, found.weights)), most)
         for _ in range(3):
             if part < plain / 4:
                 break
@@ -89,8 +88,8 @@ class Pilot:
                 break
             if not spread / part < 0.8 * roughness / plain:
                 part /= 4
-            elif spread > ROUGHNESS:
-                part *= 0.8 * ROUGHNESS / spread
+            elif spread > most:
+                part *= 0.8 * most / spread
             else:
                 return dataclasses.replace(trial, moves=spread)
         return dataclasses.replace(stage(plain, found.frame), moves=roughness)
@@ -176,15 +175,15 @@ class Pilot:
         return memory, moves
 
 
-def _longest_even_part(gain: np.ndarray, weights: np.ndarray) -> float:
-    """The share of the log weights `gain` that leaves the particles as even as EVENNESS."""
+def _longest_part(gain: np.ndarray, weights: np.ndarray, roughness: float) -> float:
+    """The share of the log weights `gain` that leaves exp(−roughness²) of them effective."""
     gain = gain - gain.max()
 
     def surplus(log_part: float) -> float:
         once, twice = (
             scipy.special.logsumexp(k * math.exp(log_part) * gain, b=weights) for k in (1, 2)
         )
-        return 2 * once - twice - math.log(EVENNESS)
+        return 2 * once - twice + roughness**2
 
     return (
         1.0 if surplus(0.0) >= 0 else math.exp(scipy.optimize.brentq(surplus, -100, 0, xtol=0.01))
