@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,14 @@ from jslt.core.priors import Prior, localizing_prior
 from jslt.core.streams import Stream
 from jslt.core.tracing import at_full_precision
 from jslt.core.trees import PyTree, Scalar, pytree_dataclass, static
+
+
+class Anchor(NamedTuple):
+    """A position, with the mean loss of all rows there, and its gradient."""
+
+    position: PyTree
+    loss: jax.Array
+    gradient: PyTree
 
 
 @pytree_dataclass
@@ -47,6 +55,9 @@ class Posterior:
     losses evenly, which keeps the mean and puts them in every batch."""
     dependent: bool = static(default=False)
     """A row's loss may read other rows, so the loss always sees all the data."""
+    anchor: Anchor | None = None
+    """Each row's tangent here gives way to the mean tangent, which keeps the mean and cancels most
+    of a batch's noise nearby."""
 
     def __call__(self, params: PyTree, batch: PyTree = None) -> jax.Array:
         if batch is None:
@@ -57,6 +68,14 @@ class Posterior:
 
     def losses(self, params: PyTree, rows: jax.Array | None = None) -> jax.Array:
         """The losses of the given rows (all by default), less their baseline."""
+        if (anchor := self.anchor) is None:
+            return self._shared_losses(params, rows)
+        shift = trees.add(params, -1.0, anchor.position)
+        own = jax.jvp(lambda w: self._shared_losses(w, rows), (anchor.position,), (shift,))
+        mean = anchor.loss + trees.dot(anchor.gradient, shift)
+        return self._shared_losses(params, rows) - own[0] - own[1] + mean
+
+    def _shared_losses(self, params: PyTree, rows: jax.Array | None) -> jax.Array:
         if self.heavy is None:
             return self._own_losses(params, rows)
         n = batches.row_count(self.data)

@@ -8,12 +8,14 @@ import jax
 from jslt.core.trees import PyTree
 from jslt.io.checkpoints import Checkpoint, Offer, Snapshot
 from jslt.io.fingerprints import Fingerprint, fingerprint, of_loss
+from jslt.llc import anchors
 from jslt.llc.measure import measure
 from jslt.llc.result import LLCEstimate
 from jslt.llc.run import Run
 from jslt.runtime.driver import Report
 from jslt.runtime.mapper import gather
 from jslt.runtime.target import Target
+from jslt.samplers.kinetic import AnchoredState
 from jslt.stats import traces
 
 NUMBERS = (  # the fields of a run that are stored as they are
@@ -52,12 +54,14 @@ def _snapshot(run: Run) -> dict[str, Any]:
         "traces": [traces.join(run.traces)] if run.traces else [],
         "heavy": run.target.posterior.heavy,
         "shortlisted": run.target.shortlisted,
+        "anchored": any(isinstance(chain.state, AnchoredState) for chain in run.chains or []),
     }
 
 
 def _restored(run: Run, saved: dict[str, Any]) -> Run:
     """A fresh start shows the trees' structure and layout, and the saved leaves then fill them."""
     run = run.exact() if run.target.shortlisted and not saved["shortlisted"] else run
+    run = anchors.anchored(run) if saved["anchored"] and run.sampler is None else run
     run = run._replace(axes=saved["axes"])
     run = run._replace(mode=run.mode._replace(position=run.plan.origin))
     meshed, fresh = run.mapper.meshed, run.started()

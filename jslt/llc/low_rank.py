@@ -26,20 +26,21 @@ BALANCINGS, ITERATIONS = 4, 3  # products for the scales, and for the directions
 PRODUCTS = BALANCINGS + 2 * ITERATIONS + 4  # with one to judge each candidate
 MOST_BATCHES = 8  # in a product
 GAIN = 9.0  # in foreseen cost. An exact gradient realises only its root
-PATIENCE = 4  # times the cost of a try, that a run must have spent before it
+PATIENCE = 4  # times the cost of a try, that a run must have spent before it, and still need
 INTERVAL = 8  # by which the run grows between two tries
 
 curvature = program(static_argnames="batch_size")(energy_curvature)
 
 
 def is_due(run: Run) -> bool:
-    target, cost = run.target, _cost(run)
+    target, cost, error = run.target, _cost(run), run.summary.stderr if run.summary else math.inf
+    foreseen = run.gradients * (min(error / run.allowed, 10) ** 2 - 1)
     return (
         isinstance(run.tuning.adaptation, LangevinAdaptation)
         and DENSE_LIMIT < target.dimension <= LIMIT
         and not target.posterior.meshed
         and run.tuning.windows >= run.next_refit > 0
-        and min(run.gradients, run.steps_left * run.mapper.chains) >= PATIENCE * cost
+        and min(run.gradients, foreseen, run.steps_left * run.mapper.chains) >= PATIENCE * cost
     )
 
 

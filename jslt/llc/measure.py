@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jslt.core import precision
-from jslt.llc import baseline, low_rank, preconditioner
+from jslt.llc import anchors, baseline, low_rank, preconditioner
 from jslt.llc.baseline import Steps
 from jslt.llc.result import LLCEstimate, Settings
 from jslt.llc.run import Run
@@ -55,6 +55,8 @@ def _steps(run: Run, keep_chains: bool) -> Steps[None]:
         if run.tuning.diverged:
             yield Step(run._replace(summary=None, problems=(_divergence(run),)))
             return
+        if anchors.would_pay(run):
+            run = anchors.anchored(run).started(run.positions())
         if (windows := int(run.tuning.windows)) == refit > 0:
             run = preconditioner.refitted(run)
         if windows >= run.next_look:

@@ -26,7 +26,7 @@ from jslt.samplers.heat import is_accounted_for, is_adjusted
 from jslt.samplers.kinetic import KineticLangevin
 from jslt.samplers.protocol import Sampler, batch_rows
 from jslt.samplers.statistics import WINDOW
-from jslt.stats.llc import Setup
+from jslt.stats.llc import SHORT_BURN_INS, Setup
 from jslt.stats.traces import Record
 
 SMALL = 2**19  # rows × numbers a row, up to which exact HMC beats minibatches
@@ -97,6 +97,7 @@ def plan_run(
         bend_width=scales.bend_width,
         adjusted=is_adjusted(kernel),
         accounted_for=is_accounted_for(kernel),
+        burn_ins=SHORT_BURN_INS,
         virial_at_draws=axes is not None,
     )
     tuning, record = (

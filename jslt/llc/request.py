@@ -213,8 +213,8 @@ def _check_sampler(sampler: Sampler, batch_size: int | None) -> int | None:
     """Check a hand-set sampler, and return the batch size to use."""
     if isinstance(sampler, type) or not isinstance(sampler, Sampler):
         raise TypeError(f"sampler must be one such as jslt.SGLD(step_size=1e-4), not {sampler!r}.")
-    for name in ("step_size", "friction", "batches", "integration_steps"):
-        if hasattr(sampler, name):
+    for name in ("step_size", "friction", "batches", "anchor_period", "integration_steps"):
+        if getattr(sampler, name, None) is not None:
             checks.positive(name, getattr(sampler, name))
     own = getattr(sampler, "batch_size", None)
     if own is None:

@@ -134,10 +134,9 @@ class Run(NamedTuple):
 
     def following(self, earlier: "Pretuned | None") -> "Run":
         """Start from what a run on a nearby problem found."""
-        run = self._replace(setup=dataclasses.replace(self.setup, pretuned=earlier is not None))
         if earlier is None or self.tuning.adaptation is None:
-            return run
-        run = run._replace(axes=earlier.axes, starts=earlier.positions)
+            return self
+        run = self._replace(axes=earlier.axes, starts=earlier.positions)
         adaptation = self.tuning.adaptation.following(earlier.adaptation, run.least_curvature)
         return run.tuned(adaptation=adaptation)
 

@@ -92,7 +92,7 @@ class Target:
     @property
     def least_batches(self) -> int:
         """Enough to dwarf the cost of a step's noise, momentum and preconditioner."""
-        rows = min(STEP_ROWS, _step_activations(self.dimension) / self.activations)
+        rows = _step_rows(self.dimension, self.activations)
         return min(round(rows / self.batch_size), 8) or 1
 
     @property
@@ -229,8 +229,10 @@ def over(weights: Weights, units: Weights) -> Weights:
     return jax.tree.map(lambda w, unit: (w / unit).astype(w.dtype), weights, units)
 
 
-def _step_activations(dimension: int) -> int:
-    return max(STEP_ACTIVATIONS, 4 * dimension)
+def _step_rows(dimension: int, activations: int, fewest: int = 1) -> int:
+    """On a CPU. A dense preconditioner costs as much as d rows."""
+    most = STEP_ROWS if dimension <= DENSE_LIMIT else BATCH_ROWS
+    return min(most, max(max(STEP_ACTIVATIONS, 4 * dimension) // activations, fewest))
 
 
 @program(static_argnames="size")
@@ -248,8 +250,7 @@ def default_batch_size(posterior: Posterior, center: Weights, activations: int) 
         )
         tokens = trees.size(losses) / 2 if activations > LARGE else 1
         fewest = min(FEWEST_ROWS, math.ceil(FEWEST_TOKENS / tokens))
-        wanted = STEP_ROWS if dimension <= DENSE_LIMIT else BATCH_ROWS
-        wanted = min(wanted, max(_step_activations(dimension) // activations, fewest))
+        wanted = _step_rows(dimension, activations, fewest)
         room = min(BATCH_ACTIVATIONS, max(CPU_ACTIVATIONS, dimension))
     else:  # eight chains fill the device, and two fit in it
         wanted = int(np.clip(step_work() // (8 * activations), BATCH_ROWS, MOST_ROWS))

@@ -16,11 +16,12 @@ import optax
 from jslt.core.trees import pytree_dataclass, static
 from jslt.samplers.full_batch import HMC
 from jslt.samplers.kinetic import KineticLangevin
-from jslt.samplers.statistics import Window
+from jslt.samplers.statistics import WINDOW, Window
 
 SURGES = (1.5, 6.0)  # of the curvature, between which they set the step
 DAMPING = (0.02, 0.5)  # the range of step size × friction
 STRONGEST = math.tanh(DAMPING[1] / 2)
+PASS_SHARE = 3  # gradients for anchors, for each batch: their noise grows as their age^1.5
 
 ACCEPTANCE = 0.85
 TRAJECTORIES = (6, 512)  # the range of their lengths, unless even the longest is shorter
@@ -59,6 +60,8 @@ class LangevinAdaptation:
         # The heat is within its share if  batches × tanh(damping / 2) ≥ demand.
         demand = step**2 * self.noise / (8 * self.heat_share * jnp.maximum(self.energy, 0.5))
         batches: Any = 1
+        if anchored := self.sampler.anchor_period is not None:
+            allowance = (allowance - self.per_pass // WINDOW) // (2 + PASS_SHARE)
         if (least := self.least_batches) is not None:
             most = jnp.minimum(allowance, 4 * self.sampler.batches)
             free = jnp.clip(demand / jnp.tanh(damping / 2), least, most)
@@ -68,6 +71,8 @@ class LangevinAdaptation:
         step /= jnp.sqrt(jnp.maximum(demand / STRONGEST, 1))
         damping = jnp.maximum(damping, 2 * jnp.arctanh(jnp.minimum(demand, STRONGEST)))
         sampler = replace(self.sampler, step_size=step, friction=damping / step, batches=batches)
+        if anchored:
+            sampler = replace(sampler, anchor_period=self.per_pass / (PASS_SHARE * batches))
         return replace(self, sampler=sampler)
 
     def updated(self, windows: Any, window: Window) -> Self:
@@ -93,10 +98,11 @@ class LangevinAdaptation:
         read = window.statistics
         top = jnp.where(jnp.isfinite(read.curvature), read.curvature, reach**-2).max()
         curvature, spread = jnp.maximum(top, self.least_curvature), read.spread.mean()
+        noise = jnp.nan_to_num(read.noise.mean(), posinf=0)
         return replace(
             self,
             curvature=curvature,
-            noise=jnp.nan_to_num(read.noise.mean(), posinf=0),
+            noise=noise if self.sampler.anchor_period is None else self.noise,  # none at an anchor
             spread=jnp.where(spread > 0, spread, self.spread),
             longest_step=jnp.where(self.spread > 0, self.longest_step, 0.5 * curvature**-0.5),
         )
@@ -109,6 +115,10 @@ class LangevinAdaptation:
         """For coordinates in which no earlier step or distance means anything."""
         limits: Any = dict.fromkeys(("longest_step", "ceiling", "cool_step"), math.inf)
         return replace(self, **limits, least_curvature=least_curvature, surge=1.0, spread=0.0)
+
+    def anchored(self) -> Self:
+        sampler = replace(self.sampler, anchor_period=1.0, batches=self.least_batches or 1)
+        return replace(self, sampler=sampler, noise=self.noise / self.sampler.batches)
 
     def cooled(self) -> Self:
         return replace(self, cool_step=self.sampler.step_size / 2, heat_share=self.heat_share / 2)

@@ -1,12 +1,14 @@
 """Kinetic Langevin dynamics on minibatches."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jslt.core import batches, bits, trees
-from jslt.core.builders import Posterior
+from jslt.core.builders import Anchor, Posterior
 from jslt.core.gradients import accumulate
 from jslt.core.trees import PyTree, Scalar, pytree_dataclass, static
 from jslt.samplers.protocol import Info, keep_in_support, minibatch_info
@@ -17,13 +19,21 @@ class KineticState(NamedTuple):
     momentum: PyTree
 
 
+class AnchoredState(NamedTuple):
+    position: PyTree
+    momentum: PyTree
+    anchor: Anchor
+    countdown: jax.Array  # steps until the anchor moves
+
+
 @pytree_dataclass
 class KineticLangevin:
     """BAOAB with the momentum kept between steps, and noise from packed bits.
 
     On a quadratic it has no step-size bias, and is stable while `step_size` is below
     2 / √(top curvature). A step averages `batches` gradients, or makes an exact pass over the
-    data if they would cover it.
+    data if they would cover it. With an `anchor_period`, a pass about that many steps apart
+    cancels most of the batches' noise, as in SVRG. The loss then needs forward derivatives.
 
     Example:
         >>> posterior = jslt.log_posterior(loss_fn, prior, data)
@@ -32,21 +42,40 @@ class KineticLangevin:
         (4, 100)
 
     References:
-        Leimkuhler and Matthews (2013).
+        Leimkuhler and Matthews (2013); Dubey et al. (2016).
     """
 
     step_size: Scalar
     friction: Scalar
     batch_size: int | None = static(default=None)
     batches: int | jax.Array = 1
+    anchor_period: Scalar | None = None
 
-    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> KineticState:
-        return KineticState(position, bits.near_normal(key, position))
+    def init(self, key: jax.Array, position: PyTree, posterior: Posterior) -> Any:
+        state = KineticState(position, bits.near_normal(key, position))
+        if self.anchor_period is None:
+            return state
+        zero = jnp.zeros((), trees.dtype(position))
+        return AnchoredState(*state, Anchor(position, zero, optax.tree.zeros_like(position)), zero)
 
-    def step(
-        self, key: jax.Array, state: KineticState, posterior: Posterior
-    ) -> tuple[KineticState, Info]:
-        return self.move(key, state, posterior, 1.0)
+    def step(self, key: jax.Array, state: Any, posterior: Posterior) -> tuple[Any, Info]:
+        if self.anchor_period is None:
+            return self.move(key, state, posterior, 1.0)
+        per_pass = batches.batches_per_pass(posterior.data, self.batch_size)
+
+        def renewed() -> tuple[Anchor, jax.Array]:
+            zero = optax.tree.zeros_like(at := state.position)
+            reading, gradient = accumulate(posterior, at, zero, 1.0, key, self.batch_size, per_pass)
+            # At random, so that the statistics after a window see anchors of every age.
+            share = jax.random.uniform(jax.random.fold_in(key, 1), minval=0.75, maxval=1.25)
+            fresh = Anchor(at, reading.loss, gradient), share * self.anchor_period
+            return optax.tree.cast_like(fresh, state[2:])
+
+        anchor, countdown = jax.lax.cond(due := state.countdown <= 0, renewed, lambda: state[2:])
+        anchored = dataclasses.replace(posterior, anchor=anchor)
+        moved, info = self.move(key, KineticState(*state[:2]), anchored, 1.0)
+        info = info._replace(gradients=2 * info.gradients + due * per_pass)
+        return AnchoredState(*moved, anchor, countdown - 1), info
 
     def move(
         self, key: jax.Array, state: KineticState, posterior: Posterior, noise: Scalar

@@ -4,6 +4,7 @@ Curvature comes from differences of gradients a thermal distance apart. Unlike t
 see the kinks of a ReLU and the walls around a singular point.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from jslt.core.builders import Posterior
 from jslt.core.gradients import accumulate, potential_gradient
 from jslt.core.trees import PyTree, Scalar
 from jslt.samplers.heat import heat
+from jslt.samplers.kinetic import AnchoredState
 from jslt.samplers.protocol import Sampler
 
 WINDOW = 32  # draws between two updates of the adaptation
@@ -65,6 +67,8 @@ def read_statistics(
 ) -> tuple[Statistics, PyTree]:
     """Also improve the top `eigenvector` by a power iteration over the distance `reach`."""
     position = state.position
+    if isinstance(state, AnchoredState):
+        posterior = dataclasses.replace(posterior, anchor=state.anchor)
     step = reach / jnp.sqrt(trees.dot(eigenvector, eigenvector))
 
     # One loop over the three gradients compiles the loss once, and holds one at a time:

@@ -14,11 +14,12 @@ from jslt.stats.averages import BLOCKS, Measurement, blocks, mean_and_error, r_h
 from jslt.stats.traces import SLOTS, Record, Traces, heat_in_energy
 
 BURN_IN = 0.5  # the share of the run that is dropped
-SHORT_BURN_INS = (1 / 8, 1 / 4)  # for runs that start tuned, and are seen to have settled by then
+SHORT_BURN_INS = (1 / 8, 1 / 4)  # for runs that are seen to have settled by then
 HEAT_DOUBT = 0.2  # the share of the heat correction that may be wrong, off a quadratic
+DRIFT_DOUBT = 0.7  # likewise, of the drift that is foreseen
 VAGUE = 0.1  # a virial ratio with a larger error than this is no evidence of equilibrium
 FAR = 1000.0  # squared travel, in thermal widths, beyond which a steady estimate is believed
-LEAST_DRAWS = 512  # of each chain, before a verdict of reliable
+LEAST_DRAWS = 256  # of each chain, before a verdict of reliable
 LEAST_EFFECTIVE_DRAWS = 50
 LEAST_VALUE = 1e-4  # for the precision, which a loss that ignores the weights could never meet
 IDLE = 0.02  # directions for each nat of the LLC, below which the localization does not matter
@@ -43,7 +44,7 @@ class Setup:
     mode_energy: Scalar = 0.0  # on the scale of the record's
     mode_error: Scalar = 0.0
     rounding: Scalar = 0.0
-    pretuned: bool | None = None  # None if it cannot be, which compiles less
+    burn_ins: tuple[float, ...] = static(default=())  # shorter ones to try, each compiled anew
     adjusted: bool = static(default=False)  # a Metropolis test removes all bias
     accounted_for: bool = static(default=True)  # the heat formula covers all bias on a quadratic
     virial_at_draws: bool = static(default=False)
@@ -91,33 +92,27 @@ class Summary(NamedTuple):
 def summarize(record: Record, setup: Setup) -> Summary:
     """In NumPy or in JAX, as the record is."""
     xp = arrays.namespace(record)
-    shares = [BURN_IN] if setup.pretuned is None else [BURN_IN, *SHORT_BURN_INS]
+    shares = xp.array([BURN_IN, *setup.burn_ins], record.sums.dtype)
     with arrays.quietly():
-        at_each = functools.partial(_summarize, record, setup)
-        summaries, settled = arrays.each(at_each, xp.array(shares, record.sums.dtype))
-    usable = (
-        settled & (xp.arange(len(shares)) > 0) & (setup.pretuned is not None and setup.pretuned)
-    )
-    return arrays.at(summaries, usable.argmax())
+        summaries, settled = arrays.each(functools.partial(_summarize, record, setup), shares)
+    sound = ~xp.array([x for name, x in summaries.flags.items() if name != "out of steps"]).any(0)
+    return arrays.at(summaries, (settled & sound & sound[0] & (shares < BURN_IN)).argmax())
 
 
 def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any]:
     """Also whether the stretch before `burn_in` is like the last half."""
     xp, dtype, d = arrays.namespace(record), record.sums.dtype, setup.dimension
     used = (record.draws / record.span).astype(dtype)
-    starts = xp.array([burn_in, BURN_IN, xp.minimum(burn_in, BURN_IN / 2), burn_in / 2], dtype)
-    stops = xp.array([1, 1, BURN_IN, burn_in], dtype)
+    starts = xp.array([burn_in, 1 / 2, 1 / 4, 1 / 8, burn_in / 2], dtype)
+    stops = xp.array([1, 1, 1 / 2, 1 / 4, burn_in], dtype)
     parts = blocks(record.means(), starts[:, None] * used, stops[:, None] * used)
     parts = arrays.put(parts, 0, parts[:1] - setup.mode_energy).transpose(2, 0, 1, 3)
-    kept, late, _, early = map(Traces._make, parts)
+    kept, late, *_, early = map(Traces._make, parts)
 
-    # Each series has a row for the kept part, the last half, and the stretch before that.
-    three = Traces(*parts[:3].swapaxes(0, 1))
+    # Each series has a row for the kept part, the last half, and the quarter and eighth before.
+    four = Traces(*parts[:4].swapaxes(0, 1))
     data_share = _data_share(kept, setup.prior_energy)
-    cooled, virials = (
-        three.energy - heat_in_energy(three, data_share),
-        three.virial - 2 * three.heat,
-    )
+    cooled, virials = four.energy - heat_in_energy(four, data_share), four.virial - 2 * four.heat
     # The multiple of the virial, whose mean is known, that best cancels the energy's noise.
     swing = kept.virial - kept.virial.mean()
     weight = ((kept.energy - kept.energy.mean()) * swing).sum() / (swing**2).sum()
@@ -129,9 +124,8 @@ def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any
     deficit = d - virial.value
     controlled = setup.virial_at_draws & (abs(deficit) < 4 * virial.stderr)
     weight = xp.where(controlled, weight, 0)
-    chosen: Any = xp.where(controlled, averages[8:], averages[5:8])
-    (value, noise), after, before = map(Measurement._make, chosen)
-    drift: Any = Measurement(after.value - before.value, _hypot(after.stderr, before.stderr))
+    chosen: Any = xp.where(controlled, averages[9:], averages[5:9])
+    (value, noise), *stretches = map(Measurement._make, chosen)
 
     # Directions that are short of equilibrium owe the virial one each, and hold the distance.
     owed = xp.where(
@@ -143,10 +137,8 @@ def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any
     excused = kept.distance.mean() / xp.minimum(far, 1 / setup.localization)
     # Any other such direction may yet add half a nat, less what the control variate made up.
     missing = xp.maximum(deficit - virial.stderr - excused, 0) * xp.maximum(0.5 - weight, 0)
-    # What nears its limit as 1 / time has one more drift to go. At equilibrium that counts only
-    # where it stands out from noise. Short of it, any drift that the noise could hide counts too.
-    clear = xp.sqrt(xp.maximum(drift.value**2 - (1.5 * drift.stderr) ** 2, 0))
-    to_come = xp.where(owed > 0, 1.25 * _hypot(*drift), clear)
+    drift, ahead, to_come = _drift(*stretches, settling=owed > 0)
+    value += ahead
 
     slots = xp.linspace(burn_in * used, xp.ceil(used) - 1, BLOCKS).astype(int)
     in_kept = (xp.arange(SLOTS) >= slots[0]) & (xp.arange(SLOTS) <= slots[-1])
@@ -171,8 +163,25 @@ def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any
     found = Diagnostics(**fields, data_share=data_share, drift=drift, burn_in=burn_in)
     # Spread is the slowest thing to settle, so no noise excuses a shortfall in it.
     settled = early.distance.mean() > 0.9 * late.distance.mean()
-    settled &= abs(first.value - last.value) < 3 * _hypot(first.stderr, last.stderr)
+    settled &= abs(first.value - last.value) < 2 * _hypot(first.stderr, last.stderr)
     return _judge(value, found, spreads, spread, record.draws, setup), settled
+
+
+def _drift(half: Any, quarter: Any, eighth: Any, settling: Any) -> tuple[Measurement, Any, Any]:
+    """The last change, the change to come that is added to the value, and the error left.
+
+    What nears its limit as 1 / time has the last change to go, or a third of the last two. At
+    equilibrium that is only an error, as far as it stands out from noise. Short of it, that part
+    is expected, and any drift that the noise could hide is an error too.
+    """
+    xp = arrays.namespace(half)
+    last = Measurement(half.value - quarter.value, _hypot(half.stderr, quarter.stderr))
+    both = Measurement((half.value - eighth.value) / 3, _hypot(half.stderr, eighth.stderr) / 3)
+    agree = settling & (abs(last.value - both.value) < 1.5 * last.stderr)
+    rest, noise = xp.where(agree & (both.stderr < last.stderr), xp.array(both), xp.array(last))
+    clear = xp.sign(rest) * xp.sqrt(xp.maximum(rest**2 - (1.5 * noise) ** 2, 0))
+    doubt = _hypot(DRIFT_DOUBT * clear, 1.25 * _hypot(rest - clear, noise))
+    return last, xp.where(settling, clear, 0), xp.where(settling, doubt, abs(clear))
 
 
 def _judge(value: Any, found: Any, spreads: Any, spread: Any, draws: Any, setup: Setup) -> Summary:
@@ -204,11 +213,12 @@ def _judge(value: Any, found: Any, spreads: Any, spread: Any, draws: Any, setup:
     flagged = xp.array(list(problems.values())).any()
     curable = xp.array([problems[name] for name in CURED_BY_LENGTH]).any()
     floor = xp.array([allowed, found.heat_error / 2, found.rounding_error]).max()
+    # An error that is itself estimated would stop the run whenever it came out too small.
+    margin = xp.minimum(0.25 + LEAST_EFFECTIVE_DRAWS / found.effective_draws, 1) ** 0.5
     done = (draws >= LEAST_DRAWS) & xp.where(
         flagged,
         far | scrambled | ~curable & (_hypot(noise, found.drift_error) <= floor),
-        # An error that is itself estimated would stop the run whenever it came out too small.
-        _hypot(found.stderr, noise) <= allowed,
+        _hypot(found.stderr, margin * noise) <= allowed,
     )
     problems["out of steps"] = short = ~(done | (draws >= LEAST_DRAWS) & (found.stderr <= allowed))
     stuck_chain = xp.where(stuck.any(), stuck.argmax(), -1)
