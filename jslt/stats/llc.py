@@ -21,6 +21,7 @@ VAGUE = 0.1  # a virial ratio with a larger error than this is no evidence of eq
 FAR = 1000.0  # squared travel, in thermal widths, beyond which a steady estimate is believed
 LEAST_DRAWS = 256  # of each chain, before a verdict of reliable
 LEAST_EFFECTIVE_DRAWS = 50
+EVEN_TRAVEL = 0.045  # the relative error of the squared distance, beyond which a run goes on longer
 LEAST_VALUE = 1e-4  # for the precision, which a loss that ignores the weights could never meet
 IDLE = 0.02  # directions for each nat of the LLC, below which the localization does not matter
 MOST_LOST = 1 / 3  # of what the network has learned, at the chains
@@ -116,15 +117,17 @@ def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any
     # The multiple of the virial, whose mean is known, that best cancels the energy's noise.
     swing = kept.virial - kept.virial.mean()
     weight = ((kept.energy - kept.energy.mean()) * swing).sum() / (swing**2).sum()
-    others = xp.stack([virials[0], kept.fever, kept.energy, late.energy, early.energy])
+    others = xp.stack(
+        [virials[0], kept.fever, kept.energy, late.energy, early.energy, kept.distance]
+    )
     series = xp.concatenate([others, cooled, cooled - weight * (virials - d)])
     averages: Any = xp.stack(arrays.each(mean_and_error, series), axis=1)
-    virial, temperature, raw, last, first = map(Measurement._make, averages[:5])
+    virial, temperature, raw, last, first, distance = map(Measurement._make, averages[:6])
 
     deficit = d - virial.value
     controlled = setup.virial_at_draws & (abs(deficit) < 4 * virial.stderr)
     weight = xp.where(controlled, weight, 0)
-    chosen: Any = xp.where(controlled, averages[9:], averages[5:9])
+    chosen: Any = xp.where(controlled, averages[10:], averages[6:10])
     (value, noise), *stretches = map(Measurement._make, chosen)
 
     # Directions that are short of equilibrium owe the virial one each, and hold the distance.
@@ -164,7 +167,11 @@ def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any
     # Spread is the slowest thing to settle, so no noise excuses a shortfall in it.
     settled = early.distance.mean() > 0.9 * late.distance.mean()
     settled &= abs(first.value - last.value) < 2 * _hypot(first.stderr, last.stderr)
-    return _judge(value, found, spreads, spread, record.draws, setup), settled
+    # An error that is itself estimated would stop the run whenever it came out too small. It is
+    # least to be trusted where chains seldom go far, as into the arms of a singularity.
+    seldom = xp.where(owed > 0, 0, xp.nan_to_num(distance.stderr / distance.value) / EVEN_TRAVEL)
+    margin = 0.25 + xp.minimum(LEAST_EFFECTIVE_DRAWS / fields["effective_draws"], 0.75) + seldom**4
+    return _judge(value, found, spreads, spread, record.draws, margin.clip(0, 4), setup), settled
 
 
 def _drift(half: Any, quarter: Any, eighth: Any, settling: Any) -> tuple[Measurement, Any, Any]:
@@ -184,8 +191,13 @@ def _drift(half: Any, quarter: Any, eighth: Any, settling: Any) -> tuple[Measure
     return last, xp.where(settling, clear, 0), xp.where(settling, doubt, abs(clear))
 
 
-def _judge(value: Any, found: Any, spreads: Any, spread: Any, draws: Any, setup: Setup) -> Summary:
-    """`spreads` are those of the energy in each chain, and `spread` is that over all."""
+def _judge(
+    value: Any, found: Any, spreads: Any, spread: Any, draws: Any, margin: Any, setup: Setup
+) -> Summary:
+    """`spreads` are those of the energy in each chain, and `spread` is that over all.
+
+    The run is done with `margin` times the Monte Carlo variance to spare.
+    """
     xp = arrays.namespace(spreads)
     allowed, noise = setup.precision * xp.maximum(abs(value), LEAST_VALUE), found.monte_carlo_error
     # A regular model has one fit, wherever it starts and however little it has learned.
@@ -213,12 +225,10 @@ def _judge(value: Any, found: Any, spreads: Any, spread: Any, draws: Any, setup:
     flagged = xp.array(list(problems.values())).any()
     curable = xp.array([problems[name] for name in CURED_BY_LENGTH]).any()
     floor = xp.array([allowed, found.heat_error / 2, found.rounding_error]).max()
-    # An error that is itself estimated would stop the run whenever it came out too small.
-    margin = xp.minimum(0.25 + LEAST_EFFECTIVE_DRAWS / found.effective_draws, 1) ** 0.5
     done = (draws >= LEAST_DRAWS) & xp.where(
         flagged,
         far | scrambled | ~curable & (_hypot(noise, found.drift_error) <= floor),
-        _hypot(found.stderr, margin * noise) <= allowed,
+        _hypot(found.stderr, margin**0.5 * noise) <= allowed,
     )
     problems["out of steps"] = short = ~(done | (draws >= LEAST_DRAWS) & (found.stderr <= allowed))
     stuck_chain = xp.where(stuck.any(), stuck.argmax(), -1)
