@@ -19,6 +19,7 @@ HEAT_DOUBT = 0.2  # the share of the heat correction that may be wrong, off a qu
 DRIFT_DOUBT = 0.7  # likewise, of the drift that is foreseen
 VAGUE = 0.1  # a virial ratio with a larger error than this is no evidence of equilibrium
 FAR = 1000.0  # squared travel, in thermal widths, beyond which a steady estimate is believed
+TUNING_DRAWS = 128  # the first, which are always dropped: a kernel that changes fast biases them
 LEAST_DRAWS = 256  # of each chain, before a verdict of reliable
 LEAST_EFFECTIVE_DRAWS = 50
 EVEN_TRAVEL = 0.045  # the relative error of the squared distance, beyond which a run goes on longer
@@ -166,6 +167,7 @@ def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any
     found = Diagnostics(**fields, data_share=data_share, drift=drift, burn_in=burn_in)
     # Spread is the slowest thing to settle, so no noise excuses a shortfall in it.
     settled = early.distance.mean() > 0.9 * late.distance.mean()
+    settled &= burn_in * record.draws >= TUNING_DRAWS
     settled &= abs(first.value - last.value) < 2 * _hypot(first.stderr, last.stderr)
     # An error that is itself estimated would stop the run whenever it came out too small. It is
     # least to be trusted where chains seldom go far, as into the arms of a singularity.
