@@ -10,11 +10,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jslt.core import checks, parameters, tensors, trees
-from jslt.core.streams import Stream
+from jslt.core.streams import Reader, Stream
 from jslt.core.trees import PyTree, pytree_dataclass, static
 
 LIKELIHOODS = ("categorical", "bernoulli", "gaussian")
 LABELS = ("data", "own")
+SHARE_ERROR, FEWEST_ROWS = 0.002, 1024  # relative, in the share of padding of a sampled stream
 
 
 def nll(
@@ -140,8 +141,7 @@ def for_data(loss_fn: Any, data: PyTree) -> Any:
         first = data.reader.first if isinstance(data, Stream) else data
         if found.share is not None or not found.pads(parts(first)[1]):
             return found
-        chunks = data.reader.chunks() if isinstance(data, Stream) else [data]
-        counts: Any = sum(_counts(parts(part)[1]) for part in chunks)
+        counts = _counts(parts(data)[1]) if first is data else _streamed_counts(data.reader)
         if not isinstance(counts, jax.core.Tracer):
             if counts[0] == 0:
                 raise ValueError("Every label is negative, which marks padding.")
@@ -204,6 +204,19 @@ def _counts(labels: Any) -> Any:
     """Of the real labels, the zeros and all."""
     xp = jnp if isinstance(labels, jax.Array) else np
     return xp.array([(labels >= 0).sum(), (labels == 0).sum(), float(labels.size)])
+
+
+def _streamed_counts(reader: Reader) -> np.ndarray:
+    """A sampled stream is read until the share of real labels is known well enough."""
+    counts, rows, squares = np.zeros(3), 0, 0.0
+    for chunk in reader.chunks():
+        labels = parts(chunk)[1]
+        real = (labels >= 0).reshape(len(labels), -1).sum(axis=1, dtype=float)
+        counts, rows, squares = counts + _counts(labels), rows + len(labels), squares + real @ real
+        variance = (squares - counts[0] ** 2 / rows) * (1 - rows / reader.rows)
+        if reader.sampled and rows >= FEWEST_ROWS and variance < (SHARE_ERROR * counts[0]) ** 2:
+            break
+    return counts
 
 
 def _weighted(chances: jax.Array, values: jax.Array) -> jax.Array:

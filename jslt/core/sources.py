@@ -1,13 +1,14 @@
 """Open a user's data: arrays, memory-mapped arrays, or sources that give a row for an index."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jslt.core import batches, checks, memory, tables
+from jslt.core import arrays, batches, checks, memory, tables
 from jslt.core.streams import Reader, Stream
 from jslt.core.trees import PyTree
 
@@ -21,8 +22,12 @@ def open_data(
     dtype: jnp.dtype,
     name: str = "data",
     on_progress: Callable[[float], None] = lambda share: None,
+    sampled: bool = False,
 ) -> PyTree:
-    """The checked data: on the device if it is small or was in memory and fits, else a `Stream`."""
+    """The checked data: on the device if it is small or was in memory and fits, else a `Stream`.
+
+    `sampled` is as for a `Reader`.
+    """
     if data is None or isinstance(data, Stream):
         return data
     data = tables.as_arrays(data, name)
@@ -39,7 +44,7 @@ def open_data(
     types = jax.tree.map(np.asarray, checks.clean_data(first, dtype, name))
     row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(types))
     resident, kept = rows * row_bytes <= RESIDENT_BYTES, []
-    for start, chunk in chunks(data, name):
+    for start, chunk in chunks(data, name) if resident or not sampled else ():
         on_progress(start / rows)
         _same_kind(first, chunk, name, start)
         checks.clean_data(chunk, dtype, name, first_row=start)
@@ -49,9 +54,16 @@ def open_data(
 
     def read(rows: np.ndarray) -> PyTree:
         batch = read_rows(data, rows, name)
-        return jax.tree.map(lambda x, kind: x.astype(kind.dtype, copy=False), batch, types)
+        if sampled:
+            _same_kind(first, batch, name, rows.max())
+        with arrays.quietly():
+            cast = jax.tree.map(lambda x, kind: x.astype(kind.dtype, copy=False), batch, types)
+        if sampled:
+            jax.tree.map_with_path(partial(_check_cast, name, rows), batch, cast)
+        return cast
 
-    return Stream(Reader(read, rows, leaves, (jax.tree.structure(types), np.dtype(dtype))))
+    form = jax.tree.structure(types), np.dtype(dtype)
+    return Stream(Reader(read, rows, leaves, form, sampled))
 
 
 def chunks(data: PyTree, name: str = "data") -> Iterator[tuple[int, PyTree]]:
@@ -92,6 +104,16 @@ def read_rows(data: PyTree, rows: np.ndarray, name: str = "data") -> PyTree:
             raise _unequal(name, rows.min(), rows.max()) from error
 
     return jax.tree.map(read_leaf, data)
+
+
+def _check_cast(name: str, rows: np.ndarray, path: Any, given: Any, cast: np.ndarray) -> None:
+    """In NumPy alone, since compiled code waits for it."""
+    if (bad := ~np.isfinite(cast) if cast.dtype.kind in "fc" else cast != given).any():
+        where = np.unravel_index(bad.argmax(), bad.shape)
+        raise ValueError(
+            f"{name}{jax.tree_util.keystr(path)} has {checks.spell(given[where])} in row "
+            f"{rows[where[0]]}, which is no finite {cast.dtype}."
+        )
 
 
 def _is_list(node: Any) -> bool:

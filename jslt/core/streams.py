@@ -18,13 +18,21 @@ class Reader:
     """Reads rows in one thread of its own, so the source need not be thread-safe.
 
     Readers of the same `sources` in the same `form` are equal, so that they share compiled code.
+    A `sampled` one is never read whole, so its rows are checked as they come. An error cannot pass
+    through compiled code, so it waits for `raise_any_fault`.
     """
 
     def __init__(
-        self, read: Callable[[np.ndarray], PyTree], rows: int, sources: list[Any], form: Any
+        self,
+        read: Callable[[np.ndarray], PyTree],
+        rows: int,
+        sources: list[Any],
+        form: Any,
+        sampled: bool,
     ) -> None:
+        self.sampled, self.faults = sampled, list[ValueError]()
         self.read, self.rows, self.sources = read, rows, sources  # held, so that their ids last
-        self.identity = tuple(map(id, sources)), rows, form
+        self.identity = tuple(map(id, sources)), rows, form, sampled
         self.first = read(np.zeros(1, int))
         self.thread, self.lock = ThreadPoolExecutor(1), threading.Lock()
         self.ahead: dict[bytes, Future[PyTree]] = {}
@@ -47,14 +55,19 @@ class Reader:
                     self.ahead[upcoming.tobytes()] = self._start(upcoming)
                 if len(self.ahead) > MOST_AHEAD:
                     self.ahead.pop(next(iter(self.ahead))).cancel()
+        if self.sampled and isinstance(error := batch.exception(), ValueError):
+            self.faults.append(error)
+            batch = self._start(0 * rows)
         return jax.tree.map(
             lambda x: _in_halves(x.reshape(rows.shape + x.shape[1:])), batch.result()
         )
 
     def chunks(self) -> Iterator[PyTree]:
+        """All rows. If it is `sampled`, the first of them are a fair sample."""
         size = int(np.clip(2**22 // sum(x.nbytes for x in jax.tree.leaves(self.first)), 1, 4096))
-        for rows in np.array_split(np.arange(self.rows), -(-self.rows // size)):
-            yield self._start(rows).result()
+        order = np.random.default_rng(0).permutation if self.sampled else np.arange
+        for rows in np.array_split(order(self.rows), -(-self.rows // size)):
+            yield self._start(np.sort(rows)).result()
 
     def _start(self, rows: np.ndarray) -> Future[PyTree]:
         return self.thread.submit(self.read, np.minimum(rows.ravel(), self.rows - 1))
@@ -87,6 +100,15 @@ class Stream:
             served,
             first,
         )
+
+
+def is_sampled(data: PyTree) -> bool:
+    return isinstance(data, Stream) and data.reader.sampled
+
+
+def raise_any_fault(data: PyTree) -> None:
+    if is_sampled(data) and data.reader.faults:
+        raise data.reader.faults[0]
 
 
 def _in_halves(array: np.ndarray) -> np.ndarray:

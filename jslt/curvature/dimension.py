@@ -17,6 +17,7 @@ from jslt.curvature.matrices import hessian
 from jslt.curvature.operators import Curvature
 from jslt.curvature.products import Products, cheapest_product, checked, of_each
 from jslt.curvature.quadrature import Quadrature, Recurrence, Rule
+from jslt.curvature.resolvent import resolvent_sums
 from jslt.curvature.sums import bracket, rounding_of, spectral_sums
 from jslt.runtime.programs import program
 from jslt.stats.results import Estimate, FixedCostEstimate, Result, Series, Table
@@ -105,8 +106,8 @@ def effective_dimension(
         raise ValueError("A curvature has its params, data, mask and batch_size already.")
 
     shares, products = partial(_shares, levels), Products(loss_fn)
-    others = partial(_others, loss_fn)
-    sums = spectral_sums(products, shares, key, precision, max_products, progress, others)
+    ways = partial(_others, loss_fn), partial(resolvent_sums, products, levels)
+    sums = spectral_sums(products, shares, key, precision, max_products, progress, *ways)
     (value, stderr), (nodes, weights) = sums.total, sums.rule
     curve = DimensionCurve(
         problems=sums.problems,

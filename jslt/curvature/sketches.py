@@ -13,6 +13,7 @@ from jslt.curvature.products import BLOCK, Multiply, Products
 
 FEWEST, MOST = 4 * BLOCK, 4096  # vectors
 MOST_NUMBERS = 2**28
+THIN_ROWS = 4096  # of a cheap sketch
 
 Function = Callable[[np.ndarray], np.ndarray]  # eigenvalues -> (outputs, eigenvalues); f(0) = 0
 
@@ -60,6 +61,14 @@ class Sketch(NamedTuple):
             errors[:, count - 1] if count else 0.0,
             float((np.abs(values) + residuals)[left].max(initial=0)),
         )
+
+
+def thinned(products: Products, rng: np.random.Generator) -> Products | None:
+    """Of a few of the rows, if there are many."""
+    if (rows := products.curvature.rows) < 4 * THIN_ROWS:
+        return None
+    chosen = rng.choice(rows, max(THIN_ROWS, rows // 32), replace=False)
+    return Products(products.curvature.thinned(chosen))
 
 
 def sketches(products: Products, multiply: Multiply, rng: np.random.Generator) -> Iterator[Sketch]:

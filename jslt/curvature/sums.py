@@ -13,7 +13,7 @@ from jslt.curvature.blocks import Block
 from jslt.curvature.operators import Curvature
 from jslt.curvature.products import BLOCK, Products
 from jslt.curvature.quadrature import MOST_STEPS, Lanczos, Quadrature, Rule
-from jslt.curvature.sketches import Deflation, Function, Sketch, sketches
+from jslt.curvature.sketches import Deflation, Function, Sketch, sketches, thinned
 from jslt.runtime.driver import Report, Step, drive, reporter
 from jslt.stats import verdict
 from jslt.stats.results import Series
@@ -22,7 +22,6 @@ from jslt.stats.verdict import Problem
 FEW_PRODUCTS = 512  # about what probes take at the least
 MARGIN = 1.25  # an error that is itself estimated would stop the run whenever it came out small
 DEFAULT_WORK = 2e13  # operations, which is some minutes of two cores
-THIN_ROWS = 4096  # of a cheap sketch
 NOISE = 8  # roundings, below which an eigenvalue may be noise
 PATIENCE = 32  # Lanczos steps, after which deflation is tried
 
@@ -45,13 +44,16 @@ def spectral_sums(
     max_products: int | None,
     progress: bool | None,
     others: Others,
+    shortcut: Callable[[np.random.Generator, float, float, Report], Sums | None] | None = None,
 ) -> Sums:
+    """A `shortcut` is tried first. It takes a generator, the precision, the budget and a report."""
     rng, precision = checks.generator(key), checks.positive("precision", precision)
     budget = max(DEFAULT_WORK / products.cost, 4096)
     if max_products is not None:
         budget = checks.count("max_products", max_products)
     with reporter(progress) as report, products.in_use():
-        return _Summer(products, function, rng, report, precision, budget, others).run()
+        found = shortcut(rng, precision, budget, report) if shortcut else None
+        return found or _Summer(products, function, rng, report, precision, budget, others).run()
 
 
 def bracket(function: Function, quadrature: Quadrature, others: Others) -> tuple[Rule, Any, Any]:
@@ -179,10 +181,8 @@ class _Summer:
 
     def _controls(self) -> Iterator[Sketch]:
         """They come from a few of the rows, while that pays."""
-        curvature = self.products.curvature
-        if curvature.rows >= 4 * THIN_ROWS:
-            rows = self.rng.choice(curvature.rows, max(THIN_ROWS, curvature.rows // 32), False)
-            self.sources.append(thin := Products(curvature.thinned(rows)))
+        if thin := thinned(self.products, self.rng):
+            self.sources.append(thin)
             before = math.inf
             for sketch in sketches(thin, self.deflation.of(thin), self.rng):
                 yield sketch

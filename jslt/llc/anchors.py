@@ -24,7 +24,7 @@ def would_pay(run: Run) -> bool:
     if not isinstance(adaptation, LangevinAdaptation) or not adaptation.least_batches:
         return False
     sampler = adaptation.sampler
-    return (
+    return bool(
         sampler.anchor_period is None
         and not (target.own_labels or isinstance(target.posterior.data, Stream))
         and target.per_pass >= FEWEST_BATCHES

@@ -6,6 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
+from jslt.core.streams import is_sampled
 from jslt.llc.length_scales import nudged
 from jslt.llc.low_rank import REACH, curvature
 from jslt.llc.run import Run
@@ -72,7 +73,7 @@ def _metric(hessians: np.ndarray, axes: np.ndarray, localization: float) -> np.n
 def _with_heavy_rows(run: Run) -> Run:
     """A row of high leverage is in too few batches for the tuning to see, and upsets those."""
     target, origin, seed = run.target, run.plan.origin, int(run.tuning.windows)
-    if not RARE <= target.per_pass <= run.steps_left / 16:
+    if not RARE <= target.per_pass <= run.steps_left / 16 or is_sampled(target.posterior.data):
         return run
     nudges = itertools.product((run.width, -run.width), (seed, ~seed))
     losses = [target.losses(run.weights(nudged(origin, *how))) for how in nudges]

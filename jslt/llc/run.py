@@ -12,6 +12,7 @@ import numpy as np
 from jslt.core import arrays
 from jslt.core.coordinates import LowRank
 from jslt.core.parameters import Weights
+from jslt.core.streams import raise_any_fault
 from jslt.core.trees import PyTree
 from jslt.llc import windows
 from jslt.llc.mode import Mode
@@ -198,6 +199,7 @@ class Run(NamedTuple):
         else:
             chains, record, tuning, readings = self._in_groups(limits, capacity)
             summary = summarize(*jax.device_get((record, setup)))
+        raise_any_fault(target.posterior.data)
         run = self._replace(chains=chains, record=record, tuning=tuning)
         if readings is not None:
             run = run.spending(readings.gradients.sum(dtype=int))

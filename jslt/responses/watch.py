@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jslt.core import batches, memory
+from jslt.core.streams import raise_any_fault
 from jslt.llc.measure import measure
 from jslt.llc.request import Located
 from jslt.llc.run import Run
@@ -114,6 +115,7 @@ class Watch:
         )
         chains, infos, readings = unzip(moved)
         (loss, _, gradients, _), (again, *values) = gather(infos), gather(readings)
+        raise_any_fault(target.posterior.data)
         spent = gradients.sum(dtype=int) * self.plan.cost(self.sampler)
         self.run = run.spending(spent)._replace(
             chains=chains, tuning=run.tuning._replace(tick=tick + 1)

@@ -27,7 +27,7 @@ from jslt.core.losses import LossFn
 from jslt.core.parameters import Frozen, Weights
 from jslt.core.priors import localizing_prior
 from jslt.core.sources import open_data
-from jslt.core.streams import Stream
+from jslt.core.streams import Stream, is_sampled, raise_any_fault
 from jslt.core.trees import PyTree
 from jslt.core.weights import Split, in_units, split_by_use, split_with
 from jslt.runtime import faults
@@ -44,6 +44,7 @@ STEP_ROWS, STEP_ACTIVATIONS = 1024, 2**18  # either is enough work for one step
 FEWEST_ROWS, FEWEST_TOKENS = 32, 64  # of a batch on a CPU. Either is enough
 CPU_ACTIVATIONS = 2**24  # the most of such a batch
 BATCH_ACTIVATIONS = 2**26  # numbers that one batch may keep for the backward pass
+SAMPLED_BATCHES = 16
 OUTLIER = 50  # times the mean row's curvature
 REFERENCE_WORK = 2**24  # rows × numbers a row, that are compared with float64
 
@@ -149,27 +150,33 @@ class Target:
     def with_posterior(self, **fields: Any) -> "Target":
         return dataclasses.replace(self, posterior=dataclasses.replace(self.posterior, **fields))
 
-    def losses(self, position: Weights) -> jax.Array:
+    @property
+    def sample(self) -> np.ndarray | None:
+        """The rows that stand for a stream that is never read whole."""
+        if not is_sampled(self.posterior.data):
+            return None
+        count = min(SAMPLED_BATCHES * self.batch_size, self.rows)
+        return np.sort(np.random.default_rng(0).choice(self.rows, count, replace=False))
+
+    def losses(self, position: Weights, rows: np.ndarray | None = None) -> jax.Array:
+        """Of every row. Those outside `rows`, or else outside any `sample`, read zero."""
         plain = dataclasses.replace(self.posterior, baseline=None, heavy=None)
-        return every_loss(plain, position, self.batch_size)
+        if rows is None and (rows := self.sample) is None:
+            return every_loss(plain, position, self.batch_size)
+        return _some_losses(plain, position, rows, self.batch_size)
 
     def inner_rounding(self, positions: Iterable[Weights]) -> float:
         """Of the energy, as the reference shows it."""
         if self.reference is None:
             return 0.0
-        read = self.losses if self.is_quick else self._reference_losses
-        errors = [float(self.reference.error(at, read(at))) for at in positions]
+        rows = None if self.is_quick and self.sample is None else self.reference.rows
+        errors = [float(self.reference.error(at, self.losses(at, rows))) for at in positions]
         return self.nbeta * math.hypot(*errors) / math.sqrt(len(errors))
 
     @property
     def is_quick(self) -> bool:
         """Whether a pass over the data costs little more than the reference does."""
         return self.rows * self.row_work <= 16 * REFERENCE_WORK
-
-    def _reference_losses(self, position: Weights) -> jax.Array:
-        assert self.reference is not None
-        plain = dataclasses.replace(self.posterior, baseline=None, heavy=None)
-        return _some_losses(plain, position, self.reference.rows, self.batch_size)
 
 
 def prepare(
@@ -191,7 +198,8 @@ def prepare(
     """
     tracing.refuse_tracing("fixed_cost_llc or llc_algorithm")
     dtype = trees.dtype(parameters.split(params, mask)[0])
-    given, data = data, open_data(data, dtype, on_progress=partial(report, "checking the data"))
+    shown = partial(report, "checking the data")
+    given, data = data, open_data(data, dtype, on_progress=shown, sampled=labels == "own")
     loss_fn = likelihoods.with_labels(likelihoods.for_data(loss_fn, data), labels, params)
     report("checking the problem", 0.0)
     posterior, split = open_problem(loss_fn, params, data, mask, nbeta, buffers)
@@ -211,11 +219,14 @@ def prepare(
         f"A batch of {target.batch_size:,} rows",
         "Lower batch_size.",
     )
-    check_rows(posterior, center, batch_size, epsilon)
-    target = target.rebased(center)
-    faults.check_losses_are_finite(target.posterior)
-    if not buffers:
-        faults.check_gradient_is_true(posterior, center, batch_size)
+    try:
+        check_rows(posterior, center, batch_size, epsilon)
+        target = target.rebased(center)
+        faults.check_losses_are_finite(target.posterior)
+        if not buffers:
+            faults.check_gradient_is_true(posterior, center, batch_size)
+    finally:  # a bad row of a stream would be the cause of any other fault
+        raise_any_fault(data)
     return dataclasses.replace(
         target,
         reference=reference_for((loss_fn, params, given, mask), posterior, split, batch_size),

@@ -59,7 +59,7 @@ class KineticLangevin:
         return AnchoredState(*state, Anchor(position, zero, optax.tree.zeros_like(position)), zero)
 
     def step(self, key: jax.Array, state: Any, posterior: Posterior) -> tuple[Any, Info]:
-        if self.anchor_period is None:
+        if (period := self.anchor_period) is None:
             return self.move(key, state, posterior, 1.0)
         per_pass = batches.batches_per_pass(posterior.data, self.batch_size)
 
@@ -68,7 +68,7 @@ class KineticLangevin:
             reading, gradient = accumulate(posterior, at, zero, 1.0, key, self.batch_size, per_pass)
             # At random, so that the statistics after a window see anchors of every age.
             share = jax.random.uniform(jax.random.fold_in(key, 1), minval=0.75, maxval=1.25)
-            fresh = Anchor(at, reading.loss, gradient), share * self.anchor_period
+            fresh = Anchor(at, reading.loss, gradient), share * period
             return optax.tree.cast_like(fresh, state[2:])
 
         anchor, countdown = jax.lax.cond(due := state.countdown <= 0, renewed, lambda: state[2:])

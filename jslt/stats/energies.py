@@ -41,7 +41,7 @@ def gather(
 ) -> Moments:
     """A window is (1 + controls, replicates, particles, moves). The controls' means are zero."""
     xp, alive = arrays.namespace(weights), (weights > 0)[..., None]
-    center, t, *tables = earlier or (None, None)
+    center, t, *tables = earlier or (0.0, 0.0)
     for window in windows:
         energy, *controls = xp.where(alive, window, 0).astype(float)
         if not tables:

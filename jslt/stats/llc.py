@@ -16,7 +16,6 @@ from jslt.stats.traces import SLOTS, Record, Traces, heat_in_energy
 BURN_IN = 0.5  # the share of the run that is dropped
 SHORT_BURN_INS = (1 / 8, 1 / 4)  # for runs that are seen to have settled by then
 HEAT_DOUBT = 0.2  # the share of the heat correction that may be wrong, off a quadratic
-DRIFT_DOUBT = 0.7  # likewise, of the drift that is foreseen
 VAGUE = 0.1  # a virial ratio with a larger error than this is no evidence of equilibrium
 FAR = 1000.0  # squared travel, in thermal widths, beyond which a steady estimate is believed
 TUNING_DRAWS = 128  # the first, which are always dropped: a kernel that changes fast biases them
@@ -141,7 +140,7 @@ def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any
     excused = kept.distance.mean() / xp.minimum(far, 1 / setup.localization)
     # Any other such direction may yet add half a nat, less what the control variate made up.
     missing = xp.maximum(deficit - virial.stderr - excused, 0) * xp.maximum(0.5 - weight, 0)
-    drift, ahead, to_come = _drift(*stretches, settling=owed > 0)
+    drift, ahead, to_come = _drift(owed > 0, *stretches)
     value += ahead
 
     slots = xp.linspace(burn_in * used, xp.ceil(used) - 1, BLOCKS).astype(int)
@@ -176,7 +175,7 @@ def _summarize(record: Record, setup: Setup, burn_in: Any) -> tuple[Summary, Any
     return _judge(value, found, spreads, spread, record.draws, margin.clip(0, 4), setup), settled
 
 
-def _drift(half: Any, quarter: Any, eighth: Any, settling: Any) -> tuple[Measurement, Any, Any]:
+def _drift(settling: Any, half: Any, quarter: Any, eighth: Any) -> tuple[Measurement, Any, Any]:
     """The last change, the change to come that is added to the value, and the error left.
 
     What nears its limit as 1 / time has the last change to go, or a third of the last two. At
@@ -188,9 +187,15 @@ def _drift(half: Any, quarter: Any, eighth: Any, settling: Any) -> tuple[Measure
     both = Measurement((half.value - eighth.value) / 3, _hypot(half.stderr, eighth.stderr) / 3)
     agree = settling & (abs(last.value - both.value) < 1.5 * last.stderr)
     rest, noise = xp.where(agree & (both.stderr < last.stderr), xp.array(both), xp.array(last))
-    clear = xp.sign(rest) * xp.sqrt(xp.maximum(rest**2 - (1.5 * noise) ** 2, 0))
-    doubt = _hypot(DRIFT_DOUBT * clear, 1.25 * _hypot(rest - clear, noise))
-    return last, xp.where(settling, clear, 0), xp.where(settling, doubt, abs(clear))
+
+    def beyond_noise(change: Any, error: Any) -> Any:
+        return xp.sqrt(xp.maximum(change**2 - (1.5 * error) ** 2, 0))
+
+    clear, recent = beyond_noise(rest, noise), beyond_noise(*last)
+    # Two errors reach the limit of a diffusion too, which has 2.4 times the last change to go.
+    doubt = (2.5 * xp.maximum(clear, recent) - clear) / 2
+    doubt = _hypot(doubt, 1.25 * _hypot(abs(rest) - clear, noise))
+    return last, xp.where(settling, xp.sign(rest) * clear, 0), xp.where(settling, doubt, recent)
 
 
 def _judge(

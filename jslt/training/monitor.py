@@ -184,7 +184,7 @@ class Monitor:
         loss_fn, example = likelihoods.for_data(self._loss_fn, data), target.given.example()
         split = weights.split_with(loss_fn, params, self._whole.mask, example, target.fixed)
         losses = target.with_posterior(loss_fn=split.loss, data=data).losses(split.center)
-        return float(np.asarray(losses).mean(dtype=float))
+        return float(np.asarray(losses)[target.sample].mean(dtype=float))
 
 
 def _without_traces(estimate: LLCEstimate) -> LLCEstimate:

@@ -44,3 +44,20 @@ def test_rows_are_uniform_and_batches_independent(n):
     assert means.mean(axis=(1, 2)).var() == pytest.approx(
         means.var() / 32, rel=4 * (2 / DRAWS) ** 0.5
     )
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_cheap_keys_give_independent_normals_however_they_are_derived(wide):
+    def family(key):
+        children = [*jax.random.split(key := bits.cheap_key(key), 3), key]
+        keys = [jax.random.fold_in(child, index) for child in children[:3] for index in (0, 1, 7)]
+        return jnp.concatenate([jax.random.normal(own, (5,)) for own in keys])
+
+    with jax.enable_x64(wide):  # from seeds that differ in few bits
+        z = np.asarray(jax.jit(jax.vmap(family))(jax.vmap(jax.random.key)(np.arange(DRAWS))), float)
+    assert stats.kstest(z.ravel(), "norm").pvalue > 1e-3
+    for powers in (z, (z**2 - 1) / 2**0.5):
+        both = np.hstack([powers[1:], powers[:-1]])
+        scores = (both.T @ both / DRAWS**0.5)[np.triu_indices(both.shape[1], 1)]
+        assert np.abs(scores).max() < 5
+        assert scores.std() == pytest.approx(1, abs=0.06)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jslt
-from jslt.core import batches, memory, sources
+from jslt.core import batches, likelihoods, memory, sources
 from jslt.core.streams import Stream
 from tests.known import KEY, assert_right, problem_names, regression, squared_error
 
@@ -78,6 +78,57 @@ def test_a_streamed_run_is_right_and_never_reads_all_rows_at_once(streamed):
     assert_right(found, PROBLEM.llc())
     assert max(len(rows) for rows, _ in source.reads) <= 100
     assert len({thread for _, thread in source.reads} - {threading.get_ident()}) == 1
+
+
+class Endless:
+    """Rows that are made from their numbers."""
+
+    def __init__(self, rows, broken=None):
+        self.rows, self.broken, self.read = rows, broken, 0
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, index):
+        raise NotImplementedError
+
+    def __getitems__(self, indices):
+        self.read += len(indices)
+        angles = np.outer(indices, np.sqrt([2, 3, 5, 7]))
+        if self.broken:
+            angles[np.array(indices) % self.broken == self.broken - 1] = np.nan
+        return list(np.sqrt(2) * np.cos(angles))
+
+
+def own_llc(source):
+    loss_fn = jslt.nll(lambda w, x: x @ w, "gaussian")
+    question = {"nbeta": 3.0, "localization": 1.0, "labels": "own", "precision": 0.05}
+    return jslt.estimate_llc(loss_fn, np.ones(4), source, key=KEY, batch_size=32, **question)
+
+
+@pytest.mark.slow
+def test_own_labels_never_read_a_stream_whole():
+    """The inputs' covariance is the identity, so each weight adds 3 / 2(3 + 1)."""
+    assert_right(own_llc(source := Endless(10**7)), 1.5)
+    assert source.read < len(source) / 4
+
+
+@pytest.mark.slow
+def test_a_bad_row_of_a_sampled_stream_is_named_when_it_is_drawn():
+    with pytest.raises(ValueError, match=r"data has NaN in row \d*9999,"):
+        own_llc(Endless(10**7, broken=10_000))
+
+
+def test_the_padding_of_a_sampled_stream_is_counted_on_a_fair_sample(streamed, tmp_path):
+    lengths = np.sort(np.random.default_rng(0).integers(1, 9, 500_000))
+    np.save(tmp_path / "y.npy", np.where(np.arange(8) < lengths[:, None], 0, -1).astype("int8"))
+    labels = np.load(tmp_path / "y.npy", mmap_mode="r")
+    stream = sources.open_data((labels, labels), np.dtype("float32"), sampled=True)
+    read, counts = stream.reader.read, []
+    stream.reader.read = lambda rows: (counts.append(len(rows)), read(rows))[1]
+    share = likelihoods.for_data(jslt.nll(jnp.outer, "categorical"), stream).args[0].share
+    assert share == pytest.approx(lengths.mean() / 8, rel=4 * likelihoods.SHARE_ERROR)
+    assert sum(counts) < len(labels) / 4
 
 
 @pytest.mark.parametrize("sampler", [jslt.SGLD(1e-4, 8), jslt.KineticLangevin(0.01, 10, 8, 3)])

@@ -1,5 +1,7 @@
 """Programs are told apart by what they compute, and rewritten without changing that."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from scipy import special
 
 import jslt
 from jslt.core import jaxprs, precision
-from jslt.core.tracing import by_program, program_of
+from jslt.core.tracing import by_program, program_of, rewritten
 from tests.known import KEY
 
 W = np.float32([0.3, 0.7])
@@ -127,3 +129,18 @@ def test_every_matrix_product_is_at_full_precision(function, place):
 
     equations = jaxprs.equations(jax.make_jaxpr(run)())
     assert {e.params["precision"] for e in equations if "precision" in e.params} == {jaxprs.HIGHEST}
+
+
+@pytest.mark.parametrize(
+    "subscripts", ["ij,jk->ik", "ij,kj->ik", "ji,jk->ki", "j,j->", "ijk,j->ik", "j,ijk->ki"]
+)
+def test_tiny_products_become_sums_with_the_same_values(subscripts):
+    rng, sizes = np.random.default_rng(0), {"i": 2, "j": 3, "k": 4}
+    operands = [rng.normal(size=[*map(sizes.get, x)]) for x in subscripts.split("->")[0].split(",")]
+
+    def in_a_loop(*given):
+        return jax.lax.map(lambda scale: scale * jnp.einsum(subscripts, *given), jnp.ones(1))[0]
+
+    summed = partial(rewritten, jaxprs.with_summed_products, in_a_loop)
+    assert "dot_general" not in str(jax.make_jaxpr(summed)(*operands))
+    np.testing.assert_allclose(summed(*operands), np.einsum(subscripts, *operands), atol=1e-5)

@@ -7,7 +7,7 @@ from scipy.signal import lfilter
 
 from jslt.stats.averages import Measurement, average, blocks, r_hat
 from jslt.stats.baseline_free import from_two_temperatures, from_variance
-from jslt.stats.llc import Setup, summarize
+from jslt.stats.llc import SHORT_BURN_INS, Setup, summarize
 from jslt.stats.traces import Record, Traces
 from jslt.stats.verdict import explain
 
@@ -91,3 +91,25 @@ def test_a_value_is_printed_to_the_digits_of_its_error():
     assert str(Measurement(17034.4, 158.0)) == "17,034 ± 158"
     assert str(Measurement(0.40671, 0.00234)) == "0.4067 ± 0.0023"
     assert str(Measurement(np.nan, np.nan)) == "nan ± nan"
+
+
+def summary_of(energy, dimension):
+    """With over ten directions, the virial shows that some have yet to spread out."""
+    setup = Setup(1.0, 0.01, 1e4, dimension, 1e-6, 1e-6, adjusted=True, burn_ins=SHORT_BURN_INS)
+    return summarize(jax.device_get(recorded(energy)), setup)
+
+
+def test_a_settled_run_drops_only_an_eighth_and_one_with_a_slow_start_more():
+    energy = np.random.default_rng(0).gamma(5, size=(4, 4096))
+    assert summary_of(energy, 10).value == pytest.approx(energy[:, 512:].mean(), rel=1e-5)
+    assert summary_of(energy * (np.arange(4096) > 1000), 10).diagnostics.burn_in == 0.5
+    assert summary_of(energy[:, :256], 10).diagnostics.burn_in == 0.5
+
+
+@pytest.mark.parametrize(("power", "most"), [(0.5, 2), (1, 0.3), (2, 2)])
+def test_short_of_equilibrium_the_drift_to_come_is_added_and_its_error_covers_the_limit(
+    power, most
+):
+    lag = np.linspace(0, 1, 4097)[1:] ** -power
+    found = summary_of(np.random.default_rng(0).gamma(500, size=(4, 4096)) - 20 * lag, 20)
+    assert abs(found.value - 500) < most * found.stderr
