@@ -2,24 +2,26 @@
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
-from jslt.core import batches, jaxprs, tracing, trees
+from jslt.core import arrays, batches, jaxprs, tracing, trees
 from jslt.core.builders import Posterior
 from jslt.core.gradients import potential_gradient
 from jslt.core.streams import Stream
-from jslt.core.trees import PyTree
 from jslt.llc.run import Run
 from jslt.runtime.programs import program
 from jslt.samplers.adaptation import PASS_SHARE, LangevinAdaptation
+from jslt.samplers.kinetic import KineticState
 from jslt.samplers.statistics import STATISTICS_GRADIENTS, WINDOW
 
 FEWEST_BATCHES = 24  # in a pass
+MOST_WEIGHTS = 2**22  # an anchor is two more copies of them
 STEP_COST = 2 + PASS_SHARE  # with anchors, in gradients for each batch
-SAMPLES = 8  # batches, that show the noise at the mode
+SAMPLES = 8  # batches, that show the noise
+AGE, MOST_LEFT = 2, 1 / 8  # the share of the noise that may be left, so many steps from an anchor
 
 
 def would_pay(run: Run) -> bool:
-    """Only noise that is there at the mode is cancelled. The rest grows with the distance."""
     target, adaptation = run.target, run.tuning.adaptation
     if not isinstance(adaptation, LangevinAdaptation) or not adaptation.least_batches:
         return False
@@ -28,11 +30,12 @@ def would_pay(run: Run) -> bool:
         sampler.anchor_period is None
         and not (target.own_labels or isinstance(target.posterior.data, Stream))
         and target.per_pass >= FEWEST_BATCHES
+        and target.dimension <= MOST_WEIGHTS
+        and not target.posterior.meshed
         and sampler.batches >= 3 * STEP_COST * adaptation.least_batches
         and run.steps_left >= 16 * _least_steps(run)
         and not jaxprs.has_reverse_rule(tracing.program_of(target.posterior.loss_fn).jaxpr)
-        and _noise(run.mapper.key, run.plan.sampled, run.plan.origin, target.batch_size)
-        > adaptation.noise / 2
+        and _noise_left(run, float(sampler.step_size)) < MOST_LEFT
     )
 
 
@@ -47,10 +50,20 @@ def _least_steps(run: Run) -> int:
     return STEP_COST * WINDOW + run.target.per_pass + STATISTICS_GRADIENTS
 
 
-@program(static_argnames="batch_size")
-def _noise(key: jax.Array, posterior: Posterior, mode: PyTree, batch_size: int) -> jax.Array:
-    def square(index: jax.Array) -> jax.Array:
-        rows = batches.random_rows(key, posterior.data, batch_size, index)
-        return trees.dot(gradient := potential_gradient(posterior, mode, rows), gradient)
+def _noise_left(run: Run, step: float) -> float:
+    assert run.chains is not None
+    state, size = arrays.at(run.chains[0].state, 0), run.target.batch_size
+    return float(_noise_ratio(run.mapper.key, run.plan.sampled, state, AGE * step, size))
 
-    return jax.lax.map(square, jnp.arange(SAMPLES)).mean()
+
+@program(static_argnames="size")
+def _noise_ratio(
+    key: jax.Array, posterior: Posterior, state: KineticState, time: float, size: int
+) -> jax.Array:
+    def gradients(index: jax.Array) -> tuple[jax.Array, ...]:
+        rows = batches.random_rows(key, posterior.data, size, index)
+        ends = state.position, trees.add(state.position, time, state.momentum)
+        return tuple(ravel_pytree(potential_gradient(posterior, at, rows))[0] for at in ends)
+
+    here, ahead = jax.lax.map(gradients, jnp.arange(SAMPLES))
+    return (ahead - here).var(axis=0).sum() / here.var(axis=0).sum()

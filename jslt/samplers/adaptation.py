@@ -62,6 +62,7 @@ class LangevinAdaptation:
         batches: Any = 1
         if anchored := self.sampler.anchor_period is not None:
             allowance = (allowance - self.per_pass // WINDOW) // (2 + PASS_SHARE)
+            demand *= 1.5  # its heat is less certain
         if (least := self.least_batches) is not None:
             most = jnp.minimum(allowance, 4 * self.sampler.batches)
             free = jnp.clip(demand / jnp.tanh(damping / 2), least, most)

@@ -51,7 +51,11 @@ def heat(
             dimension = trees.size(state.momentum)
             excess = trees.dot(state.momentum, state.momentum) - dimension
             measured = excess * (1 + jnp.exp(jnp.minimum(h * friction, 10))) ** 2 / 8
-            return Heat(total, total, excess_temperature=(measured - total) / (dimension / 2))
+            fever = (measured - total) / (dimension / 2)
+            if sampler.anchor_period is None:
+                return Heat(total, total, excess_temperature=fever)
+            # What an anchor leaves is also in flat directions, so any share may reach the energy.
+            return Heat(total / 2, total / 2, total / 5, fever)
         case SGLD(step_size=size):
             return _overdamped(trees.scale(size, gradient), gradient, pull)._replace(
                 from_noise=size / 8 * noise

@@ -88,6 +88,8 @@ def read_statistics(
         take_gradient, start, jnp.arange(STATISTICS_GRADIENTS)
     )
     curvature, noise = jnp.sqrt(squares[1]) / reach, squares[2] / 2
+    if isinstance(state, AnchoredState):  # a step that moves the anchor has none
+        noise *= state.countdown > 0
 
     offset = trees.add(position, -1.0, mode)
     prior_slope = jax.grad(posterior.prior.log_prob)
