@@ -97,7 +97,7 @@ def effective_dimension(
         3.0
 
     References:
-        Maddox, Benton and Wilson (2020); Ubaru, Chen and Saad (2017).
+        Maddox, Benton and Wilson (2020); Ubaru, Chen and Saad (2017); Frangella et al. (2021).
     """
     levels = np.array([checks.positive("z", level) for level in checks.listed("z", z)])
     if not isinstance(loss_fn, Curvature):

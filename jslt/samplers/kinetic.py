@@ -61,20 +61,21 @@ class KineticLangevin:
     def step(self, key: jax.Array, state: Any, posterior: Posterior) -> tuple[Any, Info]:
         if (period := self.anchor_period) is None:
             return self.move(key, state, posterior, 1.0)
-        per_pass = batches.batches_per_pass(posterior.data, self.batch_size)
+        # Under `vmap` both branches run, and only this count spares the pass.
+        count = (state.countdown <= 0) * batches.batches_per_pass(posterior.data, self.batch_size)
 
         def renewed() -> tuple[Anchor, jax.Array]:
             zero = optax.tree.zeros_like(at := state.position)
-            reading, gradient = accumulate(posterior, at, zero, 1.0, key, self.batch_size, per_pass)
+            reading, gradient = accumulate(posterior, at, zero, 1.0, key, self.batch_size, count)
             # At random, so that the statistics after a window see anchors of every age.
             share = jax.random.uniform(jax.random.fold_in(key, 1), minval=0.75, maxval=1.25)
             fresh = Anchor(at, reading.loss, gradient), share * period
             return optax.tree.cast_like(fresh, state[2:])
 
-        anchor, countdown = jax.lax.cond(due := state.countdown <= 0, renewed, lambda: state[2:])
+        anchor, countdown = jax.lax.cond(count > 0, renewed, lambda: state[2:])
         anchored = dataclasses.replace(posterior, anchor=anchor)
         moved, info = self.move(key, KineticState(*state[:2]), anchored, 1.0)
-        info = info._replace(gradients=2 * info.gradients + due * per_pass)
+        info = info._replace(gradients=2 * info.gradients + count)
         return AnchoredState(*moved, anchor, countdown - 1), info
 
     def move(
