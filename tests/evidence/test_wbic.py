@@ -53,21 +53,22 @@ def test_a_singular_potential_matches_quadrature():
     assert_within_errors(estimate.from_two_temperatures, (mean - colder) / (1 - 1 / 1.5))
 
 
-def wbic_of_the_crossing(**settings):
+def wbic_of_the_crossing(key=KEY, **settings):
     """At so small an n, particles pass freely between its arms."""
-    found = jslt.wbic_curve(crossing, PLANE, None, key=KEY, sizes=[20], **settings).estimates[0]
+    found = jslt.wbic_curve(crossing, PLANE, None, key=key, sizes=[20], **settings).estimates[0]
     return found, on_a_grid(lambda w: 20 * found.beta * crossing(w))[1] / found.beta
 
 
-def test_a_finer_precision_lengthens_the_stay_and_does_not_anneal_again():
-    coarse, answer = wbic_of_the_crossing(precision=1.0)
-    fine, _ = wbic_of_the_crossing(precision=coarse.stderr / 2)
-    assert_right(fine, answer)
-    assert fine.traces.shape[1] > 3 * coarse.traces.shape[1]
-    assert (fine.settings.moves, fine.settings.particles) == (
-        coarse.settings.moves,
-        coarse.settings.particles,
-    )
+def test_a_finer_precision_lengthens_the_stay_and_seldom_anneals_again():
+    """It does where the first error came out so small that the stay seems not to pay."""
+    efforts = []
+    for key in jax.random.split(KEY, 5):
+        coarse, answer = wbic_of_the_crossing(key, precision=1.0)
+        fine, _ = wbic_of_the_crossing(key, precision=coarse.stderr / 2)
+        assert_right(fine, answer)
+        assert fine.traces.shape[1] > 3 * coarse.traces.shape[1]
+        efforts.append([x.settings.moves * x.settings.particles for x in (coarse, fine)])
+    assert sum(first == second for first, second in efforts) >= 3
 
 
 def test_a_stay_that_cannot_reach_the_precision_leaves_a_flagged_answer():

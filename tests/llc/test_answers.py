@@ -234,7 +234,7 @@ def test_a_chain_that_leaves_the_rails_in_a_windows_last_step_is_brought_back(mo
     problem, advanced = regression(), Run.advanced
 
     def derailed(run, until):
-        if run.tuning.windows == 12:
+        if run.tuning.windows == 4:
             run = run.started([position + 100 for position in run.positions()])
             monkeypatch.undo()
         return advanced(run, until)

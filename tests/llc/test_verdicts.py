@@ -53,9 +53,9 @@ def test_a_tiny_step_has_not_explored():
 
 def test_a_run_that_ends_just_short_of_a_verdict_says_so_and_more_steps_cure_it():
     settings = {"sampler": jslt.SGLD(0.02 * LIMIT), "precision": 0.2}
-    (problem,) = llc(max_steps=570, **settings).problems
+    (problem,) = llc(max_steps=290, **settings).problems
     assert re.fullmatch(
-        r"\d+ steps gave 480 draws a chain, and a verdict needs 512\.", problem.cause
+        r"\d+ steps gave 224 draws a chain, and a verdict needs 256\.", problem.cause
     )
     assert llc(max_steps=5000, **settings).reliable
 
@@ -153,14 +153,14 @@ def test_ctrl_c_keeps_what_was_measured(monkeypatch):
     advanced = Run.advanced
 
     def interrupted(run, until):
-        if run.tuning.windows == 12:
+        if run.tuning.windows == 4:
             raise KeyboardInterrupt
         return advanced(run, until)
 
     monkeypatch.setattr(Run, "advanced", interrupted)
     estimate = llc()
     assert "interrupted" in problem_names(estimate)
-    assert estimate.traces.energy.shape[1] == 12 * 32
+    assert estimate.traces.energy.shape[1] == 4 * 32
     assert estimate.value == pytest.approx(PROBLEM.llc(), abs=4 * estimate.stderr)
 
 

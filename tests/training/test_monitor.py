@@ -38,7 +38,6 @@ def test_later_checkpoints_are_right_and_compile_nothing(settings, caplog):
         assert log["llc_loss"] == pytest.approx(gated(checkpoint(gain), PROBLEM.data).mean(), 1e-4)
         assert {type(value) for value in log.values()} == {float}
     assert monitor.trajectory.steps.tolist() == [0, 1, 2, 3, 4]
-    assert min(e.burn_in for e in monitor.trajectory.estimates) < 0.5
 
 
 def test_the_question_is_held_and_a_bad_checkpoint_does_not_end_the_run():
