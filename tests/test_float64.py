@@ -122,7 +122,8 @@ def test_the_other_local_calls_on_timestamps():
     found = call(0.0)
     assert found.reliable
     known_evidence.assert_within_errors(found, GAPS.llc(10))
-    assert not jax.jit(call)(0.0).reliable
+    jitted = jax.jit(lambda key: call(0.0, key=key))
+    assert not any(jitted(key).reliable for key in jax.random.split(KEY, 20))
 
 
 @pytest.mark.slow

@@ -31,11 +31,12 @@ from jslt.runtime.target import BATCH_ROWS, OUTLIER, half_epsilon, open_problem,
 from jslt.samplers.adaptation import LangevinAdaptation
 from jslt.samplers.kinetic import KineticLangevin
 from jslt.samplers.statistics import WINDOW, roughness
-from jslt.stats.llc import LEAST_DRAWS, Setup, Summary, summarize
+from jslt.stats.llc import Setup, Summary, summarize
 from jslt.stats.results import FixedCostEstimate
 from jslt.stats.traces import Record
 
 CALIBRATIONS = 8  # steps in which the chains rest, while the curvature is found
+LEAST_DRAWS = 512  # more than on the host, since these chains must also find the mode
 UNLIMITED = np.int32(2**30)
 
 
@@ -122,7 +123,7 @@ class LLCAlgorithm:
 
     def _summary(self, state: LLCState, params: PyTree) -> Summary:
         posterior, size = replace(state.posterior, data=self.data), self.batch_size
-        pair = jax.tree.map(operator.itemgetter(0), state.chains.state.position)
+        pair = _farthest(state.chains.state.position)
         losses, rounding = _at_end(posterior, pair, half_epsilon(posterior.loss_fn), size)
         given = self._loss(params), params, self.data, self.mask and self.mask.value
         split = Split(state.center, state.frozen, posterior.loss_fn, state.fixed)
@@ -285,6 +286,7 @@ def _init(
         dimension,
         learned=jnp.where(convex, jnp.inf, learned(zeros, len(at_center))),
         descent=at_center.mean(),  # the summary subtracts the mode's
+        least_draws=LEAST_DRAWS,
     )
     return setup, states, tuning, Record.empty(chains, dtype)
 
@@ -302,6 +304,14 @@ def _steps(key: jax.Array, data: PyTree, state: LLCState, batch_size: int, count
 
     moved = jax.lax.fori_loop(0, count, one, (state.chains, state.tuning, state.record))
     return replace(state, chains=moved[0], tuning=moved[1], record=moved[2])
+
+
+@program()
+def _farthest(pairs: PyTree) -> PyTree:
+    """The pair that is farthest apart. A chain that ends near its mode would show no rounding."""
+    gaps = jax.tree.map(lambda w: w[:, 0] - w[:, 1], pairs)
+    index = jax.vmap(trees.dot)(gaps, gaps).argmax()
+    return jax.tree.map(lambda w: w[index], pairs)
 
 
 @program(static_argnames=("epsilon", "batch_size"))

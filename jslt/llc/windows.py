@@ -125,7 +125,8 @@ def move(
 ) -> tuple[Chain, Window]:
     """LAPACK must stay out of this, since it can deadlock threads."""
     adaptation, dtype = tuning.planned(steps_left), tuning.reach.dtype
-    key = key if adaptation is None else bits.cheap_key(key)  # a user's sampler may need threefry
+    if adaptation is not None and plan.mode is not None:  # a user's sampler may need threefry
+        key = bits.cheap_key(key)
     kernel, (draw_key, statistics_key, key) = plan.kernel(adaptation), jax.random.split(key, 3)
     exact, langevin = (isinstance(adaptation, x) for x in (HMCAdaptation, LangevinAdaptation))
     none = jnp.zeros(WINDOW, dtype)

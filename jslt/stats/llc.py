@@ -46,6 +46,7 @@ class Setup:
     mode_error: Scalar = 0.0
     rounding: Scalar = 0.0
     burn_ins: tuple[float, ...] = static(default=())  # shorter ones to try, each compiled anew
+    least_draws: int = static(default=LEAST_DRAWS)
     adjusted: bool = static(default=False)  # a Metropolis test removes all bias
     accounted_for: bool = static(default=True)  # the heat formula covers all bias on a quadratic
     virial_at_draws: bool = static(default=False)
@@ -232,12 +233,12 @@ def _judge(
     flagged = xp.array(list(problems.values())).any()
     curable = xp.array([problems[name] for name in CURED_BY_LENGTH]).any()
     floor = xp.array([allowed, found.heat_error / 2, found.rounding_error]).max()
-    done = (draws >= LEAST_DRAWS) & xp.where(
+    done = (enough := draws >= setup.least_draws) & xp.where(
         flagged,
         far | scrambled | ~curable & (_hypot(noise, found.drift_error) <= floor),
         _hypot(found.stderr, margin**0.5 * noise) <= allowed,
     )
-    problems["out of steps"] = short = ~(done | (draws >= LEAST_DRAWS) & (found.stderr <= allowed))
+    problems["out of steps"] = short = ~(done | enough & (found.stderr <= allowed))
     stuck_chain = xp.where(stuck.any(), stuck.argmax(), -1)
     return Summary(value, found.stderr, ~(flagged | short), done, problems, found, stuck_chain)
 

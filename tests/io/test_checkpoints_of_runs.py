@@ -97,5 +97,5 @@ def test_rows_of_high_leverage_stay_in_the_batches_after_a_death(tmp_path):
     fit, (x, _) = regression(4000)
     x[123] *= 1000
     settings = {"data": (x, x @ fit), "batch_size": 64}
-    die_after(6, run := call("whitened", checkpoint=tmp_path / "run.nc", **settings))
+    die_after(4, run := call("whitened", checkpoint=tmp_path / "run.nc", **settings))
     assert run().value == call("whitened", **settings)().value

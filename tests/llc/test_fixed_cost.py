@@ -62,7 +62,7 @@ def test_what_is_wrong_is_not_called_reliable():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"steps": 100}, "at least 256"), ({"localization": 0}, "localization must be a positive")],
+    [({"steps": 100}, "at least 512"), ({"localization": 0}, "localization must be a positive")],
 )
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):

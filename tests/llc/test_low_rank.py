@@ -48,7 +48,11 @@ def test_low_rank_axes_are_the_matrix_they_stand_for(rank):
     ("spiked", "scaled", "kind"),
     [(False, True, "diagonal"), (True, False, "low rank"), (True, True, "low rank")],
 )
-def test_an_ill_conditioned_regression_gets_the_preconditioner_it_needs(spiked, scaled, kind):
+def test_an_ill_conditioned_regression_gets_the_preconditioner_it_needs(
+    spiked, scaled, kind, monkeypatch
+):
+    if spiked:  # a few spikes alone would not keep the run going for long
+        monkeypatch.setattr(low_rank, "PATIENCE", 1)
     known = problem(spiked, scaled)
     found = call(known, max_steps=60_000)()
     assert found.settings.preconditioner == kind
@@ -68,6 +72,7 @@ def test_a_well_conditioned_regression_is_left_as_it_is(monkeypatch):
 
 @pytest.mark.slow
 def test_a_preconditioned_run_resumes_to_the_very_same_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(low_rank, "PATIENCE", 1)
     run, save = call(problem(True, False), max_steps=60_000), Checkpoint._offer
     whole = run()
 
