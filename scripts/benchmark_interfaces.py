@@ -61,7 +61,30 @@ def from_python(name, n, d):
         return optax.sigmoid_binary_cross_entropy(batch[0] @ w, batch[1])
 
     local, probes = (loss_fn, truth, data), jax.tree.map(lambda leaf: leaf[:8], data)
+
+    def of_torch():
+        import torch
+
+        module = torch.nn.Linear(d, 1, bias=False)
+        module.weight.data = torch.tensor(truth[None]).float()
+        predict, params = jslt.from_torch(module, torch.zeros(2, d))
+        return jslt.estimate_llc(jslt.nll(predict, "bernoulli"), params, data, key=key)
+
+    def of_numpyro():
+        import numpyro
+        import numpyro.distributions as dist
+
+        def model(x, y):
+            w = numpyro.sample("w", dist.Normal().expand([d]))
+            numpyro.sample("y", dist.Bernoulli(logits=x @ w), obs=y)
+
+        return jslt.estimate_wbic(*jslt.from_numpyro(model, *data), key=key)
+
+    pure = jax.jit(partial(jslt.fixed_cost_llc, loss_fn, key=key, localization=1.0))
     call = {
+        "fixed_cost_llc": lambda: jax.block_until_ready(pure(truth, data)),
+        "from_torch": of_torch,
+        "from_numpyro": of_numpyro,
         "estimate_llc": partial(jslt.estimate_llc, *local, key=key),
         "Monitor": partial(jslt.Monitor(loss_fn, data, key=key), truth),
         "sweep": partial(jslt.sweep, jslt.estimate_llc, local, {"seed": [0]}, key=key),
@@ -84,8 +107,9 @@ def main():
         print(f"jslt {command} regression |", in_a_process("-m", "jslt", command, "regression"))
 
     print("call |", " | ".join(f"n = {n:,}, d = {d}" for n, d in SIZES), flush=True)
-    names = ["estimate_llc", "Monitor", "sweep", "influence", "effective_dimension"]
-    for name in sys.argv[1:] or [*names, "estimate_wbic", "free_energy_curve"]:
+    local = ["estimate_llc", "fixed_cost_llc", "Monitor", "sweep", "from_torch", "influence"]
+    others = ["effective_dimension", "estimate_wbic", "from_numpyro", "free_energy_curve"]
+    for name in sys.argv[1:] or [*local, *others]:
         with ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
         ) as pool:

@@ -7,6 +7,7 @@ the rules. The answers take some minutes, and are kept in build/.
 """
 
 import argparse
+import itertools
 import json
 import math
 import time
@@ -19,9 +20,12 @@ import jslt
 from scripts.peers.contenders import BlackjaxRun, Devinterp
 from scripts.peers.problems import PROBLEMS
 
-TOLERANCE, CAP, LONGEST_RUN = 0.03, 600.0, 120.0
-CHAINS, BATCH_SIZE, LADDER_STEPS = 4, 256, 2000
-LADDER = 3.0 ** -np.arange(5)  # over the top curvature; SGLD is unstable above 4
+TOLERANCE, CAP, LONGEST_RUN = 0.03, 600.0, 30.0
+CHAINS, KEYS, LADDER_STEPS = 4, 8, 2000
+SCATTER = TOLERANCE / 1.26  # the rms error at which three keys all pass as often as not
+# Over the top curvature. SGLD is unstable above 4, and RMSprop scales a step by 10 at most.
+LADDERS = {"sgld": 3.0 ** -np.arange(5), "rmsprop_sgld": 3.0 ** -np.arange(-1, 4)}
+PRECISIONS = (0.03, 0.02, 0.01)
 
 
 def timed(call):
@@ -43,7 +47,8 @@ class Contest:
         self.answer, self.error, self.least_loss = known_answer(name, p)
         hessian = jslt.hessian(p.loss_fn, p.weights, p.data)
         top = jslt.top_eigenpairs(hessian, 1, key=jax.random.key(0)).values[0]
-        self.step_sizes = (LADDER / (p.nbeta * top + p.localization)).tolist()
+        curvature = p.nbeta * top + p.localization
+        self.step_sizes = {method: (x / curvature).tolist() for method, x in LADDERS.items()}
 
     def miss(self, mean_loss):
         return self.problem.nbeta * (mean_loss - self.least_loss) / self.answer - 1
@@ -53,19 +58,39 @@ class Contest:
         question = {"key": jax.random.key(seed), "localization": p.localization}
         return jslt.estimate_llc(p.loss_fn, p.weights, p.data, **question, **settings)
 
-    def by_blackjax(self, step_size, seed=0):
-        return BlackjaxRun(self.problem, step_size, seed, CHAINS, BATCH_SIZE)
+    def precision(self):
+        """The coarsest at which jslt is reliable and within the tolerance on three keys."""
 
-    def search(self, seconds):
-        """The shortest run that passes, at any step size; or else the least it could be."""
-        runs = {size: [self.by_blackjax(size, s) for s in range(3)] for size in self.step_sizes}
-        steps, end = 500, time.perf_counter() + seconds
-        while runs:
+        def passes(found):
+            return found.reliable and abs(found.value / self.answer - 1) <= TOLERANCE
+
+        return next(
+            x for x in PRECISIONS if all(passes(self.by_jslt(s, precision=x)) for s in range(3))
+        )
+
+    def by_blackjax(self, method, step_size, seed=0):
+        return BlackjaxRun(self.problem, method, step_size, seed, CHAINS)
+
+    def passes(self, runs, steps):
+        """By the rms error of all keys, and of three at twice the length."""
+        for some, length in ((runs, steps), (runs[:3], 2 * steps)):
+            squares = itertools.accumulate(self.miss(run.mean_loss(length)) ** 2 for run in some)
+            if not all(total <= len(some) * SCATTER**2 for total in squares):
+                return False
+        return True
+
+    def search(self, method, seconds, most=math.inf):
+        """The step size and length of the shortest run that passes, or None and a lower bound."""
+        runs = {
+            size: [self.by_blackjax(method, size, seed) for seed in range(KEYS)]
+            for size in self.step_sizes[method]
+        }
+        steps, end = 250, time.perf_counter() + seconds
+        while runs and steps < most:
             for size, keys in list(runs.items()):
                 if time.perf_counter() > end:
                     return None, steps
-                misses = (self.miss(r.mean_loss(k * steps)) for k in (1, 2) for r in keys)
-                if all(abs(miss) <= TOLERANCE for miss in misses):
+                if self.passes(keys, steps):
                     return size, steps
                 now, before = (self.miss(keys[0].mean_loss(steps // k)) for k in (1, 2))
                 if now < -3 * TOLERANCE:
@@ -73,51 +98,48 @@ class Contest:
                 if steps >= 4 * LADDER_STEPS and not np.min([now, before]) < 1.5 * TOLERANCE:
                     del runs[size]  # diverged or too hot, which no length cures
             steps *= 2
-        return None, math.inf
+        return None, steps if runs else math.inf
 
-    def peer_seconds(self, run, size, steps):
-        """`run(size, steps)` gives a mean loss and its seconds. Long runs are only foreseen."""
-        ladder = [run(size, LADDER_STEPS) for size in self.step_sizes]
-        spent = sum(seconds for _, seconds in ladder)
-        foreseen = spent + ladder[-1][1] * steps / LADDER_STEPS
-        if size is None or foreseen > LONGEST_RUN:
-            return min(
-                foreseen, CAP
-            ), "capped" if foreseen > CAP else "foreseen" if size else "at least"
-        loss, seconds = run(size, steps)
-        return min(spent + seconds, CAP), f"{self.miss(loss):+.1%}"
+    def peer_seconds(self, run, method, size, steps):
+        """`run(method, size, steps)` gives a mean loss and its seconds. Long runs are foreseen."""
+        sizes = self.step_sizes[method]
+        first, second = (run(method, sizes[-1], 500)[1] for _ in range(2))
+        pace = second / 500
+        spent = max(first - second, 0) + pace * len(sizes) * LADDER_STEPS
+        if (foreseen := spent + pace * steps) > CAP:
+            return CAP, "capped"
+        if size is None or pace * steps > LONGEST_RUN:
+            return foreseen, "foreseen" if size else "at least"
+        loss, seconds = run(method, size, steps)
+        return spent + seconds, f"its last run made, {self.miss(loss):+.1%}"
 
 
 def compare(name, devinterp, search_seconds):
     contest = Contest(name)
-    p = contest.problem
-    size, steps = contest.search(search_seconds)
-    print(f"{name}: {contest.answer:.4g} ± {contest.error:.2g}; SGLD at {size}: {steps:,} steps")
+    p, found = contest.problem, {"sgld": contest.search("sgld", search_seconds)}
+    found["rmsprop_sgld"] = contest.search("rmsprop_sgld", search_seconds, found["sgld"][1])
+    print(f"{name}: {contest.answer:.4g} ± {contest.error:.2g}; step sizes and steps: {found}")
 
-    def by_devinterp(size, steps):
-        found = devinterp.run(size, steps, CHAINS)
+    def by_devinterp(method, size, steps):
+        found = devinterp.run(size, steps, CHAINS, method=method)
         return found["loss"], found["seconds"]
 
-    def by_blackjax(size, steps):
-        return timed(lambda: contest.by_blackjax(size).mean_loss(steps))
+    def by_blackjax(method, size, steps):
+        return timed(lambda: contest.by_blackjax(method, size).mean_loss(steps))
 
-    settings = {"nbeta": p.nbeta, "localization": p.localization, "batch_size": BATCH_SIZE}
+    settings = {"nbeta": p.nbeta, "localization": p.localization, "batch_size": p.batch_size}
     devinterp.open(p.loss, p.weights, p.data, 200, **settings)
+    precision = contest.precision()
     jax.clear_caches()
-    estimate, own = timed(contest.by_jslt)
+    estimate, own = timed(lambda: contest.by_jslt(precision=precision))
+    warm = timed(lambda: contest.by_jslt(precision=precision))[1]
     miss = estimate.value / contest.answer - 1
-    print(f"  jslt {own:.1f} s ({miss:+.1%}, {'reliable' if estimate.reliable else 'FLAGGED'})")
-    ratios = []
-    for peer, run in {"devinterp": by_devinterp, "blackjax": by_blackjax}.items():
-        seconds, note = contest.peer_seconds(run, size, steps)
+    print(f"  jslt at {precision}: {own:.1f} s, and {warm:.1f} s again ({miss:+.1%})")
+    ratios, best = [], min(found, key=lambda method: found[method][1])
+    for peer, run, method in (("devinterp", by_devinterp, best), ("blackjax", by_blackjax, "sgld")):
+        seconds, note = contest.peer_seconds(run, method, *found[method])
         ratios.append(seconds / own)
-        print(f"  {peer} {seconds:.1f} s ({note}): {ratios[-1]:.1f} times", flush=True)
-
-    if name == "linear-deepest":
-        for coarse in (contest.by_jslt(seed, precision=TOLERANCE) for seed in range(3)):
-            share = coarse.gradient_evaluations / (CHAINS * steps * BATCH_SIZE)
-            miss = coarse.value / contest.answer - 1
-            print(f"  at precision 0.03 ({miss:+.1%}): {share:.2f} of SGLD's gradients")
+        print(f"  {peer}'s {method} {seconds:.1f} s ({note}): {ratios[-1]:.1f} times", flush=True)
     return ratios
 
 
@@ -125,7 +147,7 @@ def main():
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("python")
     options.add_argument("problems", nargs="*", metavar="PROBLEM", help=", ".join(PROBLEMS))
-    options.add_argument("--search", type=float, default=300, help="seconds for each problem")
+    options.add_argument("--search", type=float, default=120, help="seconds for each method")
     args = options.parse_args()
     devinterp = Devinterp(args.python)
     ratios = [compare(name, devinterp, args.search) for name in args.problems or PROBLEMS]

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,7 @@ os.environ |= {
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "jax")
 )
+gc.set_threshold(200_000)  # tracing makes many objects and little garbage
 
 # The hub's client overflows on a timeout of over 24 days, which some set to mean "no limit".
 if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 10**6:

@@ -1,11 +1,15 @@
 """The `jslt` command. It imports JAX only once the arguments are read, so help comes at once."""
 
 import argparse
+import atexit
 import contextlib
+import gc
+import importlib
 import json
 import os
 import platform
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if "jax" not in sys.modules:
         _keep_compiled_code()
+        _start_sooner()
     try:
         return _rlct(args) if args.command == "rlct" else _run(args)
     except (ValueError, TypeError, MemoryError, OSError) as error:
@@ -47,6 +52,13 @@ def _keep_compiled_code() -> None:
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
+def _start_sooner() -> None:
+    """Imports and tracing make many objects and little garbage. See also `runtime/programs.py`."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=2 " + os.getenv("XLA_FLAGS", "")
+
+
 def _run(args: argparse.Namespace) -> int:
     from jslt.cli import output
     from jslt.plots.figures import figure_path
@@ -54,6 +66,8 @@ def _run(args: argparse.Namespace) -> int:
     figure = None if args.no_plot else figure_path(args.plot or _free_name(args.stem))
     if (path := getattr(args, "save", None)) and (path.exists() or not path.parent.is_dir()):
         raise ValueError(f"--save needs a new file in a folder that exists, and {path} is not one.")
+    if figure:  # while XLA compiles
+        threading.Thread(target=importlib.import_module, args=["matplotlib.figure"]).start()
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not spoil JSON
         result = _result(args)
     try:

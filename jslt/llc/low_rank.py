@@ -29,7 +29,7 @@ GAIN = 9.0  # in foreseen cost. An exact gradient realises only its root
 PATIENCE = 4  # times the cost of a try, that a run must have spent before it, and still need
 INTERVAL = 8  # by which the run grows between two tries
 
-curvature = program(static_argnames="batch_size")(energy_curvature)
+curvature = program(static_argnames=("batch_size", "lanes"))(energy_curvature)
 
 
 def is_due(run: Run) -> bool:

@@ -40,6 +40,7 @@ def measure(
 
 def _steps(run: Run, keep_chains: bool) -> Steps[None]:
     if run.chains is None:
+        run.prepare()
         run = yield from baseline.find(run)
         yield Step(run, "warming up")
         if run.steps_left >= WINDOW:

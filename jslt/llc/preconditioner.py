@@ -17,6 +17,7 @@ from jslt.samplers.adaptation import LangevinAdaptation
 SURPRISE = 3.0  # how much stiffer one chain may find a direction than the others do
 MOST_GROWTH = 10.0  # of an axis in one refit, so that chains can show where its flatness ends
 ROWS_PER_WEIGHT = 6  # a Hessian from fewer rows would have false flat directions
+SIDE_BY_SIDE = 2**22  # activations, of the gradients that are taken at once for a Hessian
 RARE = 16  # batches in a pass, from which a window may well miss a row
 
 
@@ -40,7 +41,9 @@ def refitted(run: Run) -> Run:
     at = np.vstack([positions, plan.origin])[:sites]
     nudges = np.tile(REACH * np.eye(target.dimension, dtype=at.dtype), (sites, 1))
     places = at.repeat(target.dimension, axis=0)
-    found = curvature(run.mapper.key, plan.sampled, places, nudges, target.batch_size, count)
+    size, room = target.batch_size, SIDE_BY_SIDE / (target.batch_size * target.activations)
+    lanes = max(k for k in range(1, 65) if 2 * len(places) % k == 0 and k <= max(room, 1))
+    found = curvature(run.mapper.key, plan.sampled, places, nudges, size, count, lanes)
     hessians = np.asarray(found).reshape(sites, target.dimension, -1) / REACH
     if np.isfinite(hessians).all():
         values, vectors = np.linalg.eigh(_metric(hessians, run.axes, target.localization))

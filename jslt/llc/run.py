@@ -161,6 +161,19 @@ class Run(NamedTuple):
     def weights(self, position: PyTree) -> Weights:
         return position if self.axes is None else _weights(self.plan, position)
 
+    def prepare(self) -> None:
+        """Start to compile the programs of a window, side by side with whatever comes first."""
+        if not (mapper := self.mapper).can_prepare:
+            return
+        plan, tuning, left = self.plan, self.tuning, np.int32(0)
+        positions = mapper.prepare(_copy, (plan.origin,))
+        chains = mapper.prepare(_start, (plan, tuning), positions)
+        window = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((mapper.chains, *x.shape[1:]), x.dtype),
+            mapper.prepare(_move, (plan, tuning, left), chains)[1],
+        )
+        _adapt.prepare(tuning, self.record, window, left)
+
     def started(self, positions: Groups | None = None) -> "Run":
         """With new chains, by default at the origin."""
         plan, tick = self.plan, self.tuning.tick
@@ -234,7 +247,7 @@ class _Limits(NamedTuple):
 
 _start = chain_program(donate=True)(windows.start)
 _move = chain_program(donate=True)(windows.move)
-_adapt = program(donate_argnames="record")(windows.adapt)
+_adapt = program(brief=True, donate_argnames="record")(windows.adapt)
 _item = operator.methodcaller("item")
 _weights = program()(Plan.weights)
 

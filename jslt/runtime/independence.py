@@ -90,7 +90,7 @@ def fault_in_rows(
     return _compare(posterior, center, ordered, shuffled, epsilon, reduced=reduced)
 
 
-@program(static_argnames="reduced")
+@program(brief=True, static_argnames="reduced")
 def _compare(
     posterior: Posterior,
     center: PyTree,

@@ -71,12 +71,7 @@ class Mapper:
         """Run a `chain_program` on every chain, with new keys for each `tick` or each call."""
         number, self.tick = np.uint32(self.tick if tick is None else tick), self.tick + 1
         settings = contexts.jax_settings()
-
-        def jobs_on(mesh: Mesh | None, *groups: Groups) -> list[tuple[Any, ...]]:
-            key, common = self.copied(mesh, program, (self.key, shared))
-            fixed = (mesh, self.group_size == 1), tuple(static.items())
-            chains = zip(self.ids, *groups, strict=True)
-            return [(key, number, ids, common, own[:1], own[1:], *fixed) for ids, *own in chains]
+        jobs_on = partial(self._jobs, program, shared, number, static)
 
         def run(job: tuple[Any, ...]) -> PyTree:
             with contexts.under(settings):
@@ -93,6 +88,31 @@ class Mapper:
             return self.split(run(*jobs_on(None, *([gather(own)] for own in groups))))
         done = [run(jobs.pop(0))] if new else []  # this thread compiles the program for all
         return [*done, *(self.pool.map if self.pool and self.thread_safe[kind] else map)(run, jobs)]
+
+    @property
+    def can_prepare(self) -> bool:
+        return self.mesh is None and not (self.meshed or self.fuses)
+
+    def prepare(
+        self, program: ChainProgram, shared: tuple[Any, ...], *group: PyTree, **static: Any
+    ) -> PyTree:
+        """Start to compile a `map`, from the shapes of one group. Returns those of its results."""
+        groups = ([own] * len(self.ids) for own in group)
+        return program.prepare(*self._jobs(program, shared, np.uint32(0), static, None, *groups)[0])
+
+    def _jobs(
+        self,
+        program: ChainProgram,
+        shared: tuple[Any, ...],
+        tick: np.uint32,
+        static: dict[str, Any],
+        mesh: Mesh | None,
+        *groups: Groups,
+    ) -> list[tuple[Any, ...]]:
+        key, common = self.copied(mesh, program, (self.key, shared))
+        fixed = (mesh, self.group_size == 1), tuple(static.items())
+        chains = zip(self.ids, *groups, strict=True)
+        return [(key, tick, ids, common, own[:1], own[1:], *fixed) for ids, *own in chains]
 
     def copied(self, mesh: Mesh | None, program: ChainProgram, tree: PyTree) -> PyTree:
         """On every device. Copies are kept while a program uses them, so data crosses only once."""

@@ -6,7 +6,9 @@ call would exhaust the memory maps that Linux allows after about 150 calls, and 
 
 import functools
 import os
+import re
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ import numpy as np
 
 from jslt.core.tracing import is_tracing
 from jslt.core.trees import PyTree
+from jslt.runtime import contexts
 from jslt.runtime.devices import on_cpu
 
 MOST_PROBLEMS = 16
@@ -21,6 +24,7 @@ LEVEL = "xla_backend_optimization_level"
 
 _programs: list[Any] = []
 _problems: list[Any] = []
+_compilers = futures.ThreadPoolExecutor(2)
 
 
 class _Jitted:
@@ -32,13 +36,35 @@ class _Jitted:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any], level: int) -> None:
         self.plain = jax.jit(function, **options)
         self.quick = jax.jit(function, **options, compiler_options={LEVEL: level})
-        self.eval_shape = self.plain.eval_shape
+        self.eval_shape, self.level = self.plain.eval_shape, level
+        self.compiling: list[futures.Future[None]] = []
 
     def chosen(self) -> Any:
-        quick = on_cpu() and LEVEL not in os.environ.get("XLA_FLAGS", "") and not is_tracing()
+        most = re.findall(rf"{LEVEL}=(\d)", os.environ.get("XLA_FLAGS", "")) or [3]
+        quick = on_cpu() and self.level < int(most[-1]) and not is_tracing()
         return self.quick if quick else self.plain
 
+    def prepare(self, *arguments: Any, **named: Any) -> PyTree:
+        """Trace a call now, and compile it in another thread. Returns the shapes of its outputs."""
+        lowered, settings = self.chosen().lower(*arguments, **named), contexts.jax_settings()
+
+        def compile_it() -> None:
+            with contexts.under(settings):
+                lowered.compile()
+
+        self.compiling = [
+            *(x for x in self.compiling if not x.done()),
+            _compilers.submit(compile_it),
+        ]
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type),
+            lowered.out_info,
+        )
+
     def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if waiting := self.compiling:  # the call itself raises any error
+            futures.wait(waiting)
+            self.compiling = []
         return self.chosen()(*arguments, **named)
 
 

@@ -115,7 +115,7 @@ def _placed(tree: PyTree) -> PyTree:
     return tree if precision.has_float64() else jax.device_get(tree)
 
 
-@program(static_argnames="batch_size")
+@program(brief=True, static_argnames="batch_size")
 def _error(
     posterior: Posterior,
     position: PyTree,

@@ -120,10 +120,11 @@ def energy_curvature(
     nudges: jax.Array,
     batch_size: int,
     count: int | jax.Array,
+    lanes: int | None = None,
 ) -> jax.Array:
     """∇²(nβL) at each flat position times its nudge, from two gradients on `count` batches.
 
-    All are on the same rows, so that they differ by position alone.
+    All are on the same rows, so that they differ by position alone. `lanes` go side by side.
     """
 
     def gradient(at: jax.Array) -> jax.Array:
@@ -131,5 +132,5 @@ def energy_curvature(
         return accumulate(posterior, at, zero, posterior.nbeta, key, batch_size, count)[1]
 
     ends = jnp.concatenate([positions + nudges, positions - nudges])
-    ahead, behind = jnp.split(jax.lax.map(gradient, ends), 2)
+    ahead, behind = jnp.split(jax.lax.map(gradient, ends, batch_size=lanes), 2)
     return (ahead - behind) / 2

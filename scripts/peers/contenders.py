@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 from blackjax.sgmcmc.diffusions import overdamped_langevin
 
 
@@ -39,50 +40,70 @@ class Devinterp:
         return json.loads(self.process.stdout.readline())
 
 
-@partial(jax.jit, static_argnums=0)
-def blackjax_chain(loss_fn, center, data, nbeta, localization, step_size, key, position, batches):
-    """The end, and the loss at each step. blackjax's step is half of devinterp's."""
+@partial(jax.jit, static_argnums=(0, 1))
+def blackjax_chain(
+    loss_fn, rmsprop, center, data, nbeta, localization, step_size, key, state, rows
+):
+    """The end, and the loss at each step. blackjax's step is half of devinterp's.
 
-    def step(position, inputs):
-        batch = jax.tree.map(lambda leaf: leaf[inputs[1]], data)
+    A state is a position and RMSprop's mean square, with devinterp's decay and damping.
+    """
+
+    def step(state, inputs):
+        (position, squares), batch = state, jax.tree.map(lambda leaf: leaf[inputs[1]], data)
         loss, gradient = jax.value_and_grad(lambda w: loss_fn(w, batch).mean())(position)
         ascent = jax.tree.map(
             lambda g, w, c: -nbeta * g - localization * (w - c), gradient, position, center
         )
-        return overdamped_langevin()(inputs[0], position, ascent, step_size / 2), loss
+        diffuse = partial(overdamped_langevin(), inputs[0], step_size=step_size / 2)
+        if not rmsprop:
+            return (diffuse(position, ascent), squares), loss
+        squares = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * g * g, squares, gradient)
+        scales = jax.tree.map(lambda v: (v**0.5 + 0.1) ** -0.5, squares)
+        move = diffuse(optax.tree.zeros_like(position), optax.tree.mul(scales, ascent))
+        return (optax.tree.add(position, optax.tree.mul(scales, move)), squares), loss
 
-    return jax.lax.scan(step, position, (jax.random.split(key, len(batches)), batches))
+    return jax.lax.scan(step, state, (jax.random.split(key, len(rows)), rows))
 
 
 class BlackjaxRun:
     """Chains that can be run on, in two threads, on shuffled epochs like devinterp's."""
 
-    CHUNK, THREADS = 500, ThreadPoolExecutor(2)
+    CHUNK, THREADS = 250, ThreadPoolExecutor(2)
 
-    def __init__(self, problem, step_size, seed, chains, batch_size):
-        self.problem, self.step_size, self.batch_size = problem, step_size, batch_size
+    def __init__(self, problem, method, step_size, seed, chains):
+        self.problem, self.rmsprop, self.step_size = problem, method != "sgld", step_size
         self.rngs = np.random.default_rng(seed).spawn(chains)
-        self.positions, self.rows = [problem.weights] * chains, [np.zeros(0, np.int32)] * chains
+        start = problem.weights, optax.tree.zeros_like(problem.weights) if self.rmsprop else None
+        self.states, self.rows = [start] * chains, [np.zeros(0, np.int32)] * chains
         self.losses = []
 
     def mean_loss(self, steps):
         """Over the second half of the first `steps`."""
         while len(self.losses) < steps:
-            losses = list(self.THREADS.map(self._advance, range(len(self.positions))))
+            losses = list(self.THREADS.map(self._advance, range(len(self.states))))
             self.losses += np.mean(losses, axis=0, dtype=float).tolist()
             if not math.isfinite(self.losses[-1]):
                 self.losses += [math.nan] * steps
         return np.mean(self.losses[steps // 2 : steps])
 
     def _advance(self, chain):
-        p, size, rng = self.problem, self.batch_size, self.rngs[chain]
+        p, size, rng = self.problem, self.problem.batch_size, self.rngs[chain]
         n, wanted = len(p.data[0]), self.CHUNK * size
         epochs = math.ceil((wanted - len(self.rows[chain])) / (n - n % size))
         fresh = [rng.permutation(n)[: n - n % size].astype(np.int32) for _ in range(epochs)]
         rows, self.rows[chain] = np.split(np.concatenate([self.rows[chain], *fresh]), [wanted])
-        question = p.loss_fn, p.weights, p.data, p.nbeta, p.localization, self.step_size
+        question = (
+            p.loss_fn,
+            self.rmsprop,
+            p.weights,
+            p.data,
+            p.nbeta,
+            p.localization,
+            self.step_size,
+        )
         key = jax.random.key(rng.integers(2**31))
-        self.positions[chain], losses = blackjax_chain(
-            *question, key, self.positions[chain], rows.reshape(-1, size)
+        self.states[chain], losses = blackjax_chain(
+            *question, key, self.states[chain], rows.reshape(-1, size)
         )
         return np.asarray(losses)

@@ -33,7 +33,7 @@ def open_problem(path):
     return torch.nn.ParameterList(weights), data, lambda w, *batch: loss(torch, list(w), *batch)
 
 
-def chain(problem, seed, steps, batch_size, **settings):
+def chain(problem, seed, steps, batch_size, method="sgld", **settings):
     """Each step's loss, and the time at which it ended. A chain that diverges is cut short."""
     (model, data, loss), record = problem, []
     n = len(data[0])
@@ -50,7 +50,7 @@ def chain(problem, seed, steps, batch_size, **settings):
         evaluate,
         dict.fromkeys(name for name, _ in model.named_parameters()),
         num_draws=steps,
-        sampling_method=SGMCMC.sgld,
+        sampling_method=getattr(SGMCMC, method),
         sampling_method_kwargs=settings,
         seed=seed,
         callbacks=[lambda loss, **_: record.append((loss.mean().item(), time.perf_counter()))],

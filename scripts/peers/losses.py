@@ -22,3 +22,25 @@ def classifier(xp, weights, x, labels):
     for index in range(0, len(weights), 2):
         x = (relu(x) if index else x) @ weights[index] + weights[index + 1]
     return entropy(x, labels)
+
+
+def transformer(xp, weights, tokens, labels):
+    """That of experiments/induction_heads.py, with its weights in a list."""
+    if xp.__name__ == "torch":
+        softmax, log_softmax = xp.softmax, xp.log_softmax
+    else:
+        from jax.nn import log_softmax, softmax
+
+    def standardize(x):
+        x = x - x.mean(-1)[..., None]
+        return x / xp.sqrt((x * x).mean(-1)[..., None] + 1e-5)
+
+    *layers, out, embedding = weights
+    x, lag = embedding[tokens], xp.arange(tokens.shape[1])[:, None] - xp.arange(tokens.shape[1])
+    for by_distance, read, write in zip(layers[::3], layers[1::3], layers[2::3], strict=True):
+        query, key, value = xp.einsum("btd,hkde->kbhte", standardize(x), read)
+        scores = query @ key.mT / read.shape[-1] ** 0.5 + 4 * by_distance[:, abs(lag)]
+        pattern = softmax(xp.where(lag >= 0, scores, -1e9), -1)
+        x = x + xp.einsum("bhte,hed->btd", pattern @ value, write)
+    chosen = labels[..., None] == xp.arange(out.shape[1])
+    return -(chosen * log_softmax(standardize(x) @ out, -1)).sum(-1).mean(1)

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import blackjax
 import jax
@@ -24,6 +26,7 @@ class Problem:
     data: tuple
     localization: float
     solve: Callable  # (problem) -> the LLC, its error, and the mean loss at the mode
+    batch_size: int = 256  # of the peers
 
     def __post_init__(self):
         self.weights, self.data = jax.device_put((self.weights, self.data))
@@ -63,7 +66,7 @@ def by_gibbs(problem):
     return *with_error(energies), 0.0
 
 
-def by_hmc(problem, trajectories=5000):
+def by_hmc(problem, trajectories=5000, size=1e-3):
     """blackjax's adjusted HMC on all the data, from the mode that SciPy finds."""
     center, unravel = ravel_pytree(problem.weights)
 
@@ -90,7 +93,7 @@ def by_hmc(problem, trajectories=5000):
         )
         return state, info.acceptance_rate, energy(state.position)
 
-    state, size, energies = blackjax.hmc.init(mode, lambda w: -potential(w)), 1e-3, []
+    state, energies = blackjax.hmc.init(mode, lambda w: -potential(w)), []
     for index, key in enumerate(jax.random.split(jax.random.key(0), trajectories)):
         state, accepted, found = move(key, state, size)
         size *= math.exp(0.05 * (float(accepted) - 0.7) * (index < trajectories // 10))
@@ -122,6 +125,20 @@ def digits():
     return Problem("classifier", weights, data, 100.0, by_hmc)
 
 
+def transformer():
+    sys.path.append(str(Path(__file__).parents[2] / "experiments"))
+    import induction_heads as experiment
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    params, data = experiment.initial(keys[0]), experiment.sequences(keys[1], 256)
+    params, _ = experiment.train(keys[2], params, experiment.OPTIMIZER.init(params), 0, 1280)
+    solve = functools.partial(by_hmc, trajectories=1500, size=4e-3)
+    problem = Problem("transformer", jax.tree.leaves(params), data, 1000.0, solve, batch_size=32)
+    own = experiment.loss_fn(params, data).mean(axis=1)
+    np.testing.assert_allclose(problem.loss_fn(problem.weights, data), own, atol=1e-4)
+    return problem
+
+
 def deep_linear(widths, rank, deepest):
     """At the deepest point every layer has the product's rank. At a generic one, only the first."""
     rng = np.random.default_rng(3)
@@ -140,6 +157,7 @@ PROBLEMS = {
     "ill-conditioned": ill_conditioned,
     "tanh": tanh,
     "digits": digits,
+    "transformer": transformer,
     "linear-generic": functools.partial(deep_linear, [28, 22, 32, 24, 26], 9, deepest=False),
     "linear-deepest": functools.partial(deep_linear, [18, 26, 28, 22], 4, deepest=True),
 }

@@ -175,9 +175,9 @@ class MultiStart:
         """
         population, fitted = self.population, self.alive & (self.alive.cumsum() % 2 == 1)
         frame, used = gaussians.enclose(self.draws, fitted), self.alive & ~fitted
-        guess = scipy.stats.norm.logpdf(
-            self.draws, frame.origin, gaussians.diagonal(frame.axes)
-        ).sum(axis=1)
+        widths = gaussians.diagonal(frame.axes)
+        squares = ((self.draws - frame.origin) / widths) ** 2
+        guess = -(squares + np.log(2 * np.pi * widths**2)).sum(axis=1) / 2
         probe = population.probe(Stage.at_prior(frame).build(population.model).bridge)
         ratio = guess - probe(frame, 1.0, gaussians.coordinates(frame, self.draws))[0]
         return float(-scipy.special.logsumexp(ratio[used], b=weights[used] / weights[used].sum()))

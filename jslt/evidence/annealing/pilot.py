@@ -14,6 +14,7 @@ import numpy as np
 import scipy
 
 from jslt.evidence.annealing import gaussians
+from jslt.evidence.annealing.multistart import STARTS
 from jslt.evidence.annealing.population import ACCEPTANCE, Population, adapted_step
 from jslt.evidence.annealing.stages import BuiltStage, Stage, Tempered, with_intermediates
 from jslt.samplers.conditional import BlockUpdate
@@ -36,6 +37,7 @@ class Pilot:
         self.frame = gaussians.enclose(positions, weights > 0)
         self.reference = self.frame.origin
         self.by_blocks = False
+        population.prepare(Stage.at_prior(self.frame).build(self.model), 2 * STARTS)
         edges = self.model.leaf_edges
         self.stiff = STIFF if len(edges) > 2 and np.diff(edges).max() <= BLOCK_LIMIT else math.inf
 
@@ -191,7 +193,11 @@ def _longest_part(gain: np.ndarray, weights: np.ndarray, roughness: float) -> fl
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    ranks = [
-        scipy.stats.rankdata(np.nan_to_num(x.ravel())) - (x.size + 1) / 2 for x in (first, second)
-    ]
+    ranks = [_centred_ranks(np.nan_to_num(x.ravel())) for x in (first, second)]
     return float(ranks[0] @ ranks[1] / max(np.linalg.norm(ranks, axis=1).prod(), 1))
+
+
+def _centred_ranks(values: np.ndarray) -> np.ndarray:
+    """SciPy's take half a second to import."""
+    ordered = np.sort(values)
+    return (ordered.searchsorted(values) + ordered.searchsorted(values, "right") - len(values)) / 2

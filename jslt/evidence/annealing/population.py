@@ -90,6 +90,15 @@ class Population:
             self.groups = self.mapper.split(everyone := arrays.at(everyone, sources))
             self.log_weight = everyone.log_weight
 
+    def prepare(self, built: BuiltStage, starts: int) -> None:
+        """Start to compile the moves, and the descents from so many starts."""
+        if self.mapper.can_prepare:
+            moves = built.stage.window(np.ones(WINDOW + 1), 1, 0, 0.0, self.model)
+            shared = built.bridge, jax.device_put(moves)
+            self.mapper.prepare(_step, shared, self.groups[0], lanes=self.model.particles)
+        shape = jax.ShapeDtypeStruct((starts, self.model.dimension), self.model.dtype)
+        descend.prepare(built.bridge, shape, 1, 1.0)
+
     def anneal(self, built: BuiltStage, moves: int) -> None:
         for _ in self._windows(built, np.linspace(0, 1, moves + 1), resample_below=0.5):
             pass
