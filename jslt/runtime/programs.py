@@ -46,7 +46,8 @@ class _Jitted:
 
     def prepare(self, *arguments: Any, **named: Any) -> PyTree:
         """Trace a call now, and compile it in another thread. Returns the shapes of its outputs."""
-        lowered, settings = self.chosen().lower(*arguments, **named), contexts.jax_settings()
+        traced = self.chosen().trace(*arguments, **named)
+        lowered, settings = traced.lower(), contexts.jax_settings()
 
         def compile_it() -> None:
             with contexts.under(settings):
@@ -56,10 +57,7 @@ class _Jitted:
             *(x for x in self.compiling if not x.done()),
             _compilers.submit(compile_it),
         ]
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type),
-            lowered.out_info,
-        )
+        return traced.out_info  # that of `lowered` has lost the weak types
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if waiting := self.compiling:  # the call itself raises any error

@@ -12,10 +12,16 @@ class Died(BaseException):
 
 def die_after(looks, call):
     """Make the call, save its state after that many looks, and then end it."""
-    save, count = Checkpoint._offer, itertools.count()
+    count = itertools.count()
+    die_when(lambda _: next(count) == looks, call)
+
+
+def die_when(due, call):
+    """The same, at the first look whose `snapshot` function is `due`."""
+    save = Checkpoint._offer
 
     def at_a_look(self, snapshot, last=False):
-        if next(count) == looks:
+        if due(snapshot):
             self.due = 0
             save(self, snapshot)
             raise Died

@@ -10,9 +10,8 @@ import pytest
 
 import jslt
 from jslt.core.builders import Anchor
-from jslt.io.checkpoints import Checkpoint
 from jslt.llc import baseline
-from tests.io.dying import Died
+from tests.io.dying import die_when
 from tests.known import KEY, assert_right, regression, squared_error
 
 ROWS = 60_000
@@ -73,22 +72,12 @@ def test_a_singular_model_on_many_noisy_rows_is_right_with_anchors():
 
 @pytest.mark.slow
 def test_a_run_with_anchors_takes_few_passes_and_resumes_and_is_stored(tmp_path, monkeypatch):
-    known, save = regression(ROWS, 30), Checkpoint._offer
+    known = regression(ROWS, 30)
     run = partial(jslt.estimate_llc, squared_error, *known, key=KEY, localization=1)
     whole = run()
     assert_right(whole, known.llc())
     assert whole.gradient_evaluations < ROWS * whole.traces.energy.size / 2
-
-    def die_once_anchored(self, snapshot, last=False):
-        if snapshot()["anchored"]:
-            self.due = 0
-            save(self, snapshot)
-            raise Died
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "_offer", die_once_anchored)
-        with pytest.raises(Died):
-            run(checkpoint=tmp_path / "run.nc")
+    die_when(lambda state: state()["anchored"], partial(run, checkpoint=tmp_path / "run.nc"))
     monkeypatch.setattr(baseline, "find", None)  # so it cannot start afresh
     np.testing.assert_array_equal(run(checkpoint=tmp_path / "run.nc").value, whole.value)
     assert vars(run(checkpoint=tmp_path / "run.nc").settings.sampler) == vars(

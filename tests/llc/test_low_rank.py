@@ -9,9 +9,8 @@ import pytest
 
 import jslt
 from jslt.core.coordinates import LowRank
-from jslt.io.checkpoints import Checkpoint
 from jslt.llc import baseline, low_rank
-from tests.io.dying import Died
+from tests.io.dying import die_when
 from tests.known import KEY, Regression, assert_right, squared_error
 from tests.known_evidence import assert_within_errors
 
@@ -73,19 +72,11 @@ def test_a_well_conditioned_regression_is_left_as_it_is(monkeypatch):
 @pytest.mark.slow
 def test_a_preconditioned_run_resumes_to_the_very_same_answer(tmp_path, monkeypatch):
     monkeypatch.setattr(low_rank, "PATIENCE", 1)
-    run, save = call(problem(True, False), max_steps=60_000), Checkpoint._offer
+    run = call(problem(True, False), max_steps=60_000)
     whole = run()
-
-    def die_once_preconditioned(self, snapshot, last=False):
-        if snapshot()["axes"] is not None:
-            self.due = 0
-            save(self, snapshot)
-            raise Died
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "_offer", die_once_preconditioned)
-        with pytest.raises(Died):
-            run(checkpoint=tmp_path / "run.nc")
+    die_when(
+        lambda state: state()["axes"] is not None, partial(run, checkpoint=tmp_path / "run.nc")
+    )
     monkeypatch.setattr(baseline, "find", None)  # so it cannot start afresh
     resumed = run(checkpoint=tmp_path / "run.nc")
     np.testing.assert_array_equal(resumed.traces.energy, whole.traces.energy)
