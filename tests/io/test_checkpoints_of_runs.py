@@ -80,10 +80,10 @@ def test_a_full_disk_does_not_end_the_run(tmp_path, monkeypatch):
 
 def test_a_run_that_was_out_of_steps_goes_on_with_more(tmp_path, monkeypatch):
     run = partial(call, "whitened", checkpoint=tmp_path / "run.nc")
-    short = run(max_steps=400)()
+    short = run(max_steps=200)()
     assert "out of steps" in problem_names(short)
-    with pytest.raises(ValueError, match=r"other max_steps \(400\)"):
-        run(max_steps=300)()
+    with pytest.raises(ValueError, match=r"other max_steps \(200\)"):
+        run(max_steps=150)()
     monkeypatch.setattr(baseline, "find", None)  # so it cannot start afresh
     longer = run(max_steps=100_000)()
     assert_right(longer, regression().llc())
