@@ -94,7 +94,8 @@ class Summary(NamedTuple):
 def summarize(record: Record, setup: Setup) -> Summary:
     """In NumPy or in JAX, as the record is."""
     xp = arrays.namespace(record)
-    shares = xp.array([BURN_IN, *setup.burn_ins], record.sums.dtype)
+    tried = [x for x in setup.burn_ins if xp is not np or x * record.draws >= TUNING_DRAWS]
+    shares = xp.array([BURN_IN, *tried], record.sums.dtype)
     with arrays.quietly():
         summaries, settled = arrays.each(functools.partial(_summarize, record, setup), shares)
     sound = ~xp.array([x for name, x in summaries.flags.items() if name != "out of steps"]).any(0)
