@@ -20,6 +20,7 @@ class Observations:
     count: int = static()
     digest: str | None = static()  # of the observed values, if they are known
     in_order: bool = static(default=False)  # it is only ever read whole
+    separable: bool = static(default=False)  # a row's term can be had without the others
 
     def are_like(self, other: "Observations") -> bool:
         digests = {self.digest, other.digest} - {None}

@@ -108,6 +108,15 @@ def has_reverse_rule(jaxpr: Jaxpr) -> bool:
     return any(e.primitive.name.startswith("custom_vjp") for e in equations(jaxpr))
 
 
+def drops_axis(jaxpr: Jaxpr, length: int) -> bool:
+    """Whether an operation sums, slices or otherwise loses an axis of that length."""
+
+    def has_it(atoms: Any) -> bool:
+        return any(length in getattr(x.aval, "shape", ()) for x in atoms)
+
+    return any(has_it(e.invars) and not has_it(e.outvars) for e in equations(jaxpr))
+
+
 def has_linear_algebra(jaxpr: Jaxpr) -> bool:
     decompositions = {id(x) for x in vars(jax.lax.linalg).values()}
     return any(id(e.primitive) in decompositions for e in equations(jaxpr))

@@ -1,5 +1,6 @@
 """`from_numpyro`. It imports NumPyro on its first call."""
 
+import copy
 import dataclasses
 import hashlib
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jslt.core import distributions, tables
+from jslt.core import batches, distributions, jaxprs, tables, tracing
 from jslt.core.batches import Observations
 from jslt.core.losses import LossFn
 from jslt.core.priors import Prior, Reparameterized
@@ -18,6 +19,7 @@ from jslt.core.trees import PyTree
 
 # They mark the names of sites that carry a latent site's unconstrained numbers out of a scan.
 NUMBERS, DENSITY = "<numbers>", "<density>"
+FEW_ROWS = 1024  # below which batches gain nothing
 
 type Trace = dict[str, dict[str, Any]]
 
@@ -40,8 +42,7 @@ def from_numpyro(
     """
     if not callable(model):
         raise TypeError(f"model must be a function, not a {type(model).__name__}.")
-    args, kwargs = jax.tree.map(_own_copy, (args, kwargs))
-    bound = _Model(lambda: model(*args, **kwargs))
+    bound = _Model(model, jax.tree.map(_own_copy, (args, kwargs)))
     free = Prior(bound.free_log_prob, bound.free_sample, bounded=False)
     prior = Reparameterized(bound.log_prob, free, bound.constrain, bound.report)
     return Partial(bound.losses), prior, bound.observations
@@ -63,13 +64,21 @@ class _Group:
 
 
 class _Model:
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.call = call
+    def __init__(self, model: Callable[..., Any], arguments: PyTree) -> None:
+        self.model, self.arguments = model, arguments
         jax.eval_shape(self._inspect, 0.0)
+        if self._is_separable():
+            self.observations = dataclasses.replace(self.observations, separable=True)
 
     def losses(self, params: PyTree, batch: Observations) -> jax.Array:
         if not (isinstance(batch, Observations) and batch.are_like(self.observations)):
             raise ValueError("This model was given other observations than those of the data.")
+        if batch.separable and self.observations.separable:
+            return -self._row_by_row(params, batch.rows)
+        terms = self._terms(params)
+        return -(terms if batch.in_order else terms[batch.rows])
+
+    def _terms(self, params: PyTree) -> jax.Array:
         trace = self._at(params)
         parts = []
         for group in self.groups:
@@ -80,7 +89,49 @@ class _Model:
             terms += (np.arange(len(terms)) == 0) * sum(
                 _log_prob(trace[x]).sum() for x in self.constants
             )
-        return -(terms if batch.in_order else terms[batch.rows])
+        return terms
+
+    def _terms_of(self, params: PyTree, rows: jax.Array) -> jax.Array:
+        """The model is given only those rows of its arguments, and their number."""
+
+        def part(argument: Any) -> Any:
+            if isinstance(argument, np.ndarray | jax.Array) and argument.shape[:1] == (count,):
+                return batches.take(argument, rows)
+            return len(rows) if type(argument) is int and argument == count else argument
+
+        count, shorter = self.observations.count, copy.copy(self)
+        shorter.arguments = jax.tree.map(part, self.arguments)
+        return shorter._terms(params).reshape(rows.shape)
+
+    def _row_by_row(self, params: PyTree, rows: jax.Array) -> jax.Array:
+        return jax.vmap(lambda row: self._terms_of(params, row[None])[0])(rows)
+
+    def _is_separable(self) -> bool:
+        """Whether each row of the arguments gives its term alone, so that batches can be used."""
+        count, (first, *others) = self.observations.count, self.groups
+        plain = first.used.all() and not (others or self.constants)
+        if count < FEW_ROWS or not plain or tracing.is_tracing():
+            return False
+        rng, rows = np.random.default_rng(0), jnp.arange(count)
+        like = jax.eval_shape(self.free_sample, jax.random.key(0))
+
+        @jax.jit
+        def both_ways(numbers: PyTree) -> tuple[jax.Array, jax.Array]:
+            params = self.constrain(numbers)
+            with jax.default_matmul_precision("float32"):
+                return self._terms(params), self._row_by_row(params, rows)
+
+        def at_random(scale: float) -> tuple[jax.Array, jax.Array]:
+            return both_ways(jax.tree.map(lambda x: rng.normal(0, scale, x.shape), like))
+
+        try:
+            program, _ = tracing.trace(self._terms_of, jax.eval_shape(self.constrain, like), rows)
+            whole, alone = np.swapaxes([at_random(scale) for scale in (0.1, 0.3, 1)], 0, 1)
+        except Exception:  # it needs all its rows, or their values in Python
+            return False
+        agree = np.isfinite(whole).all() and np.allclose(alone, whole, rtol=3e-5, atol=1e-5)
+        # A statistic of all rows may matter only elsewhere, as a floor under a scale does.
+        return bool(agree and not jaxprs.drops_axis(program, count))
 
     def log_prob(self, params: PyTree) -> Any:
         trace = self._at(params)
@@ -143,8 +194,10 @@ class _Model:
                 )
             return value(site) if site["type"] == "sample" and site["value"] is None else None
 
-        seeded = handlers.seed(self.call, jax.random.key(0) if key is None else key)
-        return handlers.trace(handlers.substitute(seeded, substitute_fn=of_latent)).get_trace()
+        args, kwargs = self.arguments
+        seeded = handlers.seed(self.model, jax.random.key(0) if key is None else key)
+        substituted = handlers.substitute(seeded, substitute_fn=of_latent)
+        return handlers.trace(lambda: substituted(*args, **kwargs)).get_trace()
 
     def _inspect(self, zero: jax.Array) -> None:
         """Whatever does not depend on a latent site has its value here."""

@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 
 import jslt
+from jslt.core.batches import take
 from jslt.core.distributions import as_prior
 from tests.known import KEY
 
@@ -150,6 +151,49 @@ def test_other_observations_do_not_pass_for_a_models_own():
         jslt.free_energy_curve(*first[:2], second[2], key=KEY)
     with pytest.raises(ValueError, match="takes no held_out"):
         jslt.free_energy_curve(*first, key=KEY, held_out=first[2])
+
+
+def grouped(x, group, y, count, mean=lambda x: x, least=lambda y: 0):
+    slope, scale = numpyro.sample("slope", dist.Normal()), numpyro.sample("s", dist.LogNormal())
+    effects = numpyro.sample("effects", dist.Normal().expand([3]))
+    with numpyro.plate("rows", count):
+        noise = jnp.maximum(scale, least(y))
+        numpyro.sample("y", dist.Normal(slope * mean(x) + effects[group], noise), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("changes", "separable"),
+    [
+        ({}, True),
+        ({"mean": lambda x: x - x.mean()}, False),
+        ({"mean": lambda x: jnp.roll(x, 1)}, False),
+        ({"mean": lambda x: x + 1e-6 * jnp.arange(len(x))}, False),
+        ({"mean": lambda x: x / len(x)}, False),
+        ({"mean": np.tanh}, False),
+        ({"least": lambda y: 1e-6 * y.std()}, False),
+    ],
+)
+def test_many_rows_are_batched_only_where_no_term_changes(changes, separable):
+    rng, rows = np.random.default_rng(1), np.array([1099, 0, 5])
+    x, group, y = rng.normal(size=1100), rng.integers(3, size=1100), rng.normal(size=1100)
+    loss_fn, _, data = jslt.from_numpyro(grouped, x, group, y, 1100, **changes)
+    assert data.separable == separable
+    params = {"slope": 0.5, "s": 2.0, "effects": jnp.arange(3.0)}
+    terms = stats.norm.logpdf(y, 0.5 * changes.get("mean", lambda x: x)(x) + group, 2)
+    np.testing.assert_allclose(loss_fn(params, take(data, rows)), -terms[rows], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_evidence_of_many_rows_in_batches():
+    y = np.random.default_rng(1).normal(0.5, 1, 10_000)
+    problem = jslt.from_numpyro(normal_mean, y)
+    assert problem[2].separable
+    curve = jslt.free_energy_curve(*problem, key=KEY, sizes=[12, len(y)])
+    squares = y @ y - y.sum() ** 2 / (1 + len(y))
+    assert_evidence(curve, (squares + math.log(1 + len(y)) + len(y) * math.log(2 * math.pi)) / 2)
+    assert (
+        abs(curve.value[0] - normal_evidence(y[:12], np.eye(12) + 1)) < 4 * curve.stderr[0] + 1e-3
+    )
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ def open_model(
         raise ValueError("The particles start from the prior, so it needs `sample(key) -> params`.")
     template, given = _template(prior), plain.data
     vector = np.zeros(trees.size(template), trees.dtype(template))
-    if isinstance(given, Observations):
+    if isinstance(given, Observations) and not given.separable:
         dependent, given = True, _read_whole(given)
     data = given if data is None or is_tracing() else checks.clean_data(given, vector.dtype)
     loss_fn = summed_over_outputs(loss_fn) if likelihood else trees.as_pytree(loss_fn)
