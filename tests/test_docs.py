@@ -8,7 +8,7 @@ from jslt.cli import commands
 from jslt.cli.config import read_sweep
 
 ROOT = Path(__file__).parent.parent
-FIRST = ("README.md", "llc.md")
+FIRST = ("README.md",)
 EXAMPLES = {
     page.name: code
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -24,7 +24,7 @@ def nll(
     """The negative log likelihood of `(inputs, labels)`, as a `loss_fn` with a loss for each token.
 
     Its mean is that over the real tokens: a negative class is padding. Any call that takes
-    `labels="own"` needs such a loss. See docs/networks.md.
+    `labels="own"` needs such a loss. See docs/llc.md.
 
     Args:
         predict: `predict(params, inputs)` gives the logits or the means of a batch.

@@ -34,7 +34,7 @@ DEFAULT_WORK = 2**38  # evaluations × numbers in one, which is some minutes of 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class VolumeScaling(scaling.Fit):
-    """λ and m of  V(ε) ∼ c ε^λ log(1/ε)^(m−1).  See docs/volume.md."""
+    """λ and m of  V(ε) ∼ c ε^λ log(1/ε)^(m−1).  See docs/thresholds.md."""
 
     epsilons: np.ndarray  # falling; `fitted` is log V at the last of them
     log_volume: Series

@@ -39,7 +39,7 @@ TITLES = {
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Comparison(Result):
-    """Models by several criteria, all in nats with lower better. See docs/wbic.md."""
+    """Models by several criteria, all in nats with lower better. See docs/model-selection.md."""
 
     names: tuple[str, ...]
     criteria: dict[str, Series]  # by the keys of TITLES, each in the order of `names`

@@ -26,7 +26,7 @@ MOVES = 8  # at each size, at an effort of one
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class WBICEstimate(Estimate):
-    """WBIC in nats, on the scale of the free energy. See docs/wbic.md."""
+    """WBIC in nats, on the scale of the free energy. See docs/model-selection.md."""
 
     size: int
     from_variance: Measurement

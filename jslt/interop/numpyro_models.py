@@ -29,7 +29,7 @@ def from_numpyro(
 ) -> tuple[LossFn, Prior, PyTree]:
     """`loss_fn`, `prior` and `data` of a NumPyro model, called with its observations.
 
-    The parameters are a dict of its latent sites, on their own scales. See docs/numpyro.md.
+    The parameters are a dict of its latent sites, on their own scales. See docs/model-selection.md.
 
     Example:
         >>> import numpyro, numpyro.distributions as dist

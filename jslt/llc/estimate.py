@@ -46,7 +46,7 @@ def estimate_llc(
         data: Any pytree of arrays or indexable sources that share one length, n.
         key: A JAX random key. On a CPU, the same key gives the same answer.
         nbeta: nβ. The default is n / log n; it is required with no data.
-        radius: Each leaf has γ = 1 / (radius × its size)². The default is in docs/networks.md:
+        radius: Each leaf has γ = 1 / (radius × its size)². The default is in docs/llc.md:
             the level of the LLC if it has one, and otherwise a round radius.
         localization: γ, in place of `radius`: a number, or a prefix of `params`.
         labels: With "own", L is the KL divergence from the predictions at `params`. It needs `nll`.

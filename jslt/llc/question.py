@@ -1,4 +1,4 @@
-"""The default question: the level of the LLC, or else a round radius. See docs/networks.md."""
+"""The default question: the level of the LLC, or else a round radius. See docs/llc.md."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
