@@ -13,9 +13,14 @@ def rotated(values, w):
     return (values * (waves.real - waves.imag) ** 2).sum() / 2
 
 
-def with_spectrum(values):
+def in_each_row(values, w, ones):
+    return ones * rotated(values, w)
+
+
+def with_spectrum(values, rows=None):
     values = np.random.default_rng(0).permutation(np.asarray(values, np.float32))
-    return jslt.hessian(Partial(rotated, values), np.zeros(len(values), np.float32))
+    loss_fn, data = (in_each_row, np.ones(rows)) if rows else (rotated, None)
+    return jslt.hessian(Partial(loss_fn, values), np.zeros(len(values), np.float32), data)
 
 
 def n_eff(values, z):

@@ -16,9 +16,9 @@ from jslt.curvature import blocks
 from jslt.curvature.matrices import hessian
 from jslt.curvature.operators import Curvature
 from jslt.curvature.products import Products, cheapest_product, checked, of_each
-from jslt.curvature.quadrature import Quadrature, Recurrence, Rule
+from jslt.curvature.quadrature import Quadrature, Recurrence, Rule, bracket
 from jslt.curvature.resolvent import resolvent_sums
-from jslt.curvature.sums import bracket, rounding_of, spectral_sums
+from jslt.curvature.sums import rounding_of, spectral_sums
 from jslt.runtime.programs import program
 from jslt.stats.results import Estimate, FixedCostEstimate, Result, Series, Table
 

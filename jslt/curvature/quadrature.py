@@ -3,6 +3,7 @@
 It keeps no basis. Lost orthogonality only repeats a node and splits its weight.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from jslt.curvature.blocks import Block
 from jslt.curvature.products import Multiply, Products, Stepper
 
 MOST_STEPS = 4096
+
+Function = Callable[[np.ndarray], np.ndarray]  # eigenvalues -> (outputs, eigenvalues); f(0) = 0
 
 
 class Rule(NamedTuple):
@@ -66,6 +69,9 @@ class Quadrature(NamedTuple):
         nodes, shares = arrays.each(_nodes, diagonal.T, self.beside[: len(diagonal) - 1].T)
         return Rule(nodes, self.mass * shares)
 
+    def first(self, steps: int) -> "Quadrature":
+        return Quadrature(self.diagonal[:steps], self.beside[:steps], self.mass)
+
     def around_zero(self) -> list[Rule]:
         """The rules with a node on zero, and with their nodes astride it.
 
@@ -107,6 +113,17 @@ class Quadrature(NamedTuple):
         # Where Gauss's rule has that node already, the entry would swamp all the others.
         most = np.finfo(shift.dtype).eps ** -0.375 * self.beside.max(axis=0)
         return anchor + shift.clip(-most, most)
+
+
+Others = Callable[[Quadrature], list[Rule]]  # rules that, with Gauss's, bracket vᵀ f(H) v
+
+
+def bracket(function: Function, quadrature: Quadrature, others: Others) -> tuple[Rule, Any, Any]:
+    """Gauss's rules, each probe's sums, and the quadrature's error in their mean. It traces."""
+    rules = [quadrature.rule(), *others(quadrature)]
+    sums = arrays.stack([arrays.each(lambda x, w: function(x) @ w, *rule) for rule in rules])
+    low, high = sums.min(axis=0), sums.max(axis=0)
+    return rules[0], (low + high) / 2, (high - low).mean(axis=0) / 2
 
 
 def _nodes(diagonal: Any, beside: Any) -> tuple[Any, Any]:

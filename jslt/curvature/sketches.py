@@ -1,6 +1,6 @@
 """Approximate top eigenpairs, and the two ways in which they make a spectral sum cheaper."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,11 @@ from jslt.curvature import blocks
 from jslt.curvature.blocks import Block
 from jslt.curvature.krylov import Krylov, Ritz
 from jslt.curvature.products import BLOCK, Multiply, Products
+from jslt.curvature.quadrature import Function
 
 FEWEST, MOST = 4 * BLOCK, 4096  # vectors
 MOST_NUMBERS = 2**28
 THIN_ROWS = 4096  # of a cheap sketch
-
-Function = Callable[[np.ndarray], np.ndarray]  # eigenvalues -> (outputs, eigenvalues); f(0) = 0
 
 
 class Deflation(NamedTuple):

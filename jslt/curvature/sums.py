@@ -10,10 +10,11 @@ import numpy as np
 
 from jslt.core import arrays, checks
 from jslt.curvature.blocks import Block
+from jslt.curvature.long_probe import LongProbe, capacity
 from jslt.curvature.operators import Curvature
 from jslt.curvature.products import BLOCK, Products
-from jslt.curvature.quadrature import MOST_STEPS, Lanczos, Quadrature, Rule
-from jslt.curvature.sketches import Deflation, Function, Sketch, sketches, thinned
+from jslt.curvature.quadrature import MOST_STEPS, Function, Lanczos, Others, Rule, bracket
+from jslt.curvature.sketches import Deflation, Sketch, sketches, thinned
 from jslt.runtime.driver import Report, Step, drive, reporter
 from jslt.stats import verdict
 from jslt.stats.results import Series
@@ -24,8 +25,8 @@ MARGIN = 1.25  # an error that is itself estimated would stop the run whenever i
 DEFAULT_WORK = 2e13  # operations, which is some minutes of two cores
 NOISE = 8  # roundings, below which an eigenvalue may be noise
 PATIENCE = 32  # Lanczos steps, after which deflation is tried
-
-Others = Callable[[Quadrature], list[Rule]]  # rules that, with Gauss's, bracket vᵀ f(H) v
+SHORTEST = 8  # steps, below which probes differ too much to share a correction
+LONG = 256  # steps, that a long probe must have room for
 
 
 class Sums(NamedTuple):
@@ -56,14 +57,6 @@ def spectral_sums(
         return found or _Summer(products, function, rng, report, precision, budget, others).run()
 
 
-def bracket(function: Function, quadrature: Quadrature, others: Others) -> tuple[Rule, Any, Any]:
-    """Gauss's rules, each probe's sums, and the quadrature's error in their mean. It traces."""
-    rules = [quadrature.rule(), *others(quadrature)]
-    sums = arrays.stack([arrays.each(lambda x, w: function(x) @ w, *rule) for rule in rules])
-    low, high = sums.min(axis=0), sums.max(axis=0)
-    return rules[0], (low + high) / 2, (high - low).mean(axis=0) / 2
-
-
 def rounding_of(function: Function, rule: Rule, curvature: Curvature, scale: Any = None) -> Any:
     """What eigenvalues that may be mere rounding add to the sums. It traces."""
     if scale is None:  # a product with a random vector rounds as the eigenvalues' mean square
@@ -91,6 +84,7 @@ class _Summer:
         self.readings: list[np.ndarray] = []  # of each probe
         self.gaps: list[np.ndarray] = []  # the quadrature's error, for each block
         self.deflation = Deflation(np.zeros(0))
+        self.long: LongProbe | None = None
         self.sketch: Sketch | None = None
         self.foretold: list[np.ndarray] = []  # by the sketch, for each block
         self.spent = 0  # products, on probes
@@ -108,7 +102,7 @@ class _Summer:
         """None as soon as the dense matrix would be cheaper."""
         if self.dense_cost <= FEW_PRODUCTS:
             return None
-        controls, wanted = self._controls(), 1.0
+        controls, wanted, last = self._controls(), 1.0, 0.0
         while True:
             while len(self.readings) < wanted and (not self.gaps or self._cost < self.budget):
                 if not self._probe():
@@ -117,10 +111,12 @@ class _Summer:
             # A lone block of probes gives too rough a variance to stop narrowly.
             enough = 1.0 if len(self.gaps) > 1 else 0.25
             affordable = min(self._cost + self.spent, self.budget)
-            while self._excess > enough and self._cost < affordable:
+            # The next sketch costs twice the last, and may save half of the probes to come.
+            while 4 * last < self.spent * (self._excess - 1) and (began := self._cost) < affordable:
                 if (sketch := next(controls, None)) is None:
                     break
                 self._adopt(sketch)
+                last = self._cost - began
             if self._excess <= enough or self._cost >= self.budget:
                 return self._sampled()
             yield Step(None, f"{len(self.readings)} probes", 1 / max(self._excess, 1))
@@ -148,7 +144,11 @@ class _Summer:
         while True:
             if self._cost + BLOCK * (steps - lanczos.steps) > self.dense_cost:
                 return False
-            rules, middle, gap = bracket(self.function, lanczos.advanced(round(steps)), self.others)
+            quadrature = lanczos.advanced(round(steps))
+            rules, middle, gap = bracket(self.function, quadrature, self.others)
+            if self.long and self.long.deflation is self.deflation and lanczos.steps >= SHORTEST:
+                shift, error = self.long.correction(quadrature)
+                middle, gap = middle + shift * (error < gap), np.minimum(error, gap)
             middle += self.function(self.deflation.values).sum(axis=1)
             first, gap = arrays.at(rules, 0), gap + self.deflation.error
             steps *= math.sqrt(2)
@@ -156,6 +156,11 @@ class _Summer:
             if spent or (gap <= self._allowed(first, middle.mean(axis=0)) / 2).all():
                 break
             self.report(f"{len(self.readings)} probes, Lanczos step {lanczos.steps}", None)
+            if not (self.gaps or self.long) and capacity(self.products) >= LONG:
+                self.long = self._long_probe()
+                self.deflation = self.long.deflation
+                candidates = iter(()) if self.long.resolved else candidates
+                lanczos, steps = self._lanczos(probes), 2.0
             # Deflation gets as many products as the probes have had, and restarts them if it pays.
             sketch, room = None, min(self.budget / 2, self.dense_cost)
             while PATIENCE <= lanczos.steps > sketched / BLOCK and self._cost + sketched < room:
@@ -175,6 +180,13 @@ class _Summer:
         )
         self.gaps.append(gap)
         return True
+
+    def _long_probe(self) -> LongProbe:
+        long = LongProbe(self.products, self.function, self.others, self.rng)
+        room = min(self.budget, self.dense_cost) / 2
+        while long.grow(self.precision, self._allowed) and self._cost < room:
+            self.report(f"a long probe, Lanczos step {long.space.size}", None)
+        return long
 
     def _lanczos(self, probes: Block) -> Lanczos:
         return Lanczos(self.products, probes, self.deflation.of(self.products))
