@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jslt.core import arrays, batches, checks, memory, tables
-from jslt.core.streams import Reader, Stream
+from jslt.core.streams import Reader, Stream, rows_per_chunk
 from jslt.core.trees import PyTree
 
 RESIDENT_BYTES = 2**26  # of data on disk, up to which it is simply loaded
-CHUNK_BYTES, CHUNK_ROWS = 2**22, 4096  # the most that is checked at a time
 MOST_ROWS = 10**8  # beyond this, 32 random bits would draw rows unevenly
 
 
@@ -69,8 +68,7 @@ def open_data(
 def chunks(data: PyTree, name: str = "data") -> Iterator[tuple[int, PyTree]]:
     """All rows on the host, a few at a time, each part with the number of its first row."""
     rows = checks.same_length(data, name)
-    row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(read_rows(data, np.arange(1), name)))
-    size = int(np.clip(CHUNK_BYTES // max(row_bytes, 1), 1, CHUNK_ROWS))
+    size = rows_per_chunk(read_rows(data, np.arange(1), name))
     for start in range(0, rows, size):
         yield start, read_rows(data, np.arange(start, min(start + size, rows)), name)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jslt.core.trees import PyTree, pytree_dataclass, static
 
 MOST_AHEAD = 16  # batches that may wait in host memory, over all chains
+CHUNK_BYTES, CHUNK_ROWS = 2**22, 4096  # the most that the host reads at a time
 
 
 class Reader:
@@ -64,7 +65,7 @@ class Reader:
 
     def chunks(self) -> Iterator[PyTree]:
         """All rows. If it is `sampled`, the first of them are a fair sample."""
-        size = int(np.clip(2**22 // sum(x.nbytes for x in jax.tree.leaves(self.first)), 1, 4096))
+        size = rows_per_chunk(self.first)
         order = np.random.default_rng(0).permutation if self.sampled else np.arange
         for rows in np.array_split(order(self.rows), -(-self.rows // size)):
             yield self._start(np.sort(rows)).result()
@@ -100,6 +101,11 @@ class Stream:
             served,
             first,
         )
+
+
+def rows_per_chunk(row: PyTree) -> int:
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(row))
+    return int(np.clip(CHUNK_BYTES // max(size, 1), 1, CHUNK_ROWS))
 
 
 def is_sampled(data: PyTree) -> bool:

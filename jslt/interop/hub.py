@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from jslt.interop.export import first_line
+from jslt.interop.pytorch import STEP
 
 # The files of each way to store a model, in the order of preference.
 FORMATS = (
@@ -95,7 +96,7 @@ def _is_last(model: str, revision: str) -> bool:
     import huggingface_hub as hub
 
     def step(name: str) -> int:
-        return int(found[1]) if (found := re.search(r"step[=_-]?(\d+)", name)) else -1
+        return int(found[1]) if (found := re.search(STEP, name)) else -1
 
     if step(revision) < 0:
         return True

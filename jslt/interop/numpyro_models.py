@@ -64,6 +64,8 @@ class _Group:
 
 
 class _Model:
+    observations: Observations
+
     def __init__(self, model: Callable[..., Any], arguments: PyTree) -> None:
         self.model, self.arguments = model, arguments
         jax.eval_shape(self._inspect, 0.0)

@@ -12,6 +12,8 @@ from jslt.core.masks import Mask
 from jslt.core.models import Untrained
 from jslt.core.trees import PyTree
 
+STEP = r"step[=_-]?(\d+)"  # in the name of a checkpoint or a revision
+
 
 def from_torch(
     module: Any, example_inputs: PyTree

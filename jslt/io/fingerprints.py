@@ -15,7 +15,7 @@ from jslt.core import batches, checks, parameters, sharding, sources, tables
 from jslt.core.builders import Posterior, local_posterior
 from jslt.core.distributions import as_prior
 from jslt.core.parameters import Weights
-from jslt.core.streams import Reader
+from jslt.core.streams import CHUNK_BYTES, Reader
 from jslt.core.tracing import by_program, program_of
 from jslt.core.weights import of_weights
 from jslt.runtime.independence import off_center
@@ -64,7 +64,7 @@ def _pieces(value: Any) -> Iterator[Any]:
             raise ValueError("Work on arrays that span several hosts cannot be stored as it goes.")
         array = np.atleast_1d(np.asarray(value))
         yield f"{array.dtype} {array.shape}"
-        step = max(sources.CHUNK_BYTES // max(array[:1].nbytes, 1), 1)
+        step = max(CHUNK_BYTES // max(array[:1].nbytes, 1), 1)
         if array.dtype.hasobject or np.ma.is_masked(value):
             array = np.array(list(map(str, np.ravel(value).tolist())))
         yield from (array[row : row + step].tobytes() for row in range(0, len(array), step))

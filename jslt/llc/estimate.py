@@ -76,7 +76,7 @@ def estimate_llc(
 
     @widening
     def attempt(report: Report) -> LLCEstimate:
-        with request.run(loss_fn, params, data, report) as run:
+        with request.locate(loss_fn, params, data, report).run() as run:
             identify = partial(identity, vars(request), run.target, run.mapper.chains)
             files.append(Checkpoint(checkpoint, identify))
             return measure_from(files[0], run, report)

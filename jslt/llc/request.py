@@ -60,11 +60,6 @@ class Request:
         if self.sampler is not None:
             self.batch_size = _check_sampler(self.sampler, self.batch_size)
 
-    def run(
-        self, loss_fn: LossFn, params: PyTree, data: PyTree, report: Report
-    ) -> contextlib.AbstractContextManager[Run]:
-        return self.locate(loss_fn, params, data, report).run()
-
     def planned(self, target: Target, scales: LengthScales, heat: float = 0.0) -> Run:
         run = plan_run(
             target,

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jslt.interop.pytorch import STEP
+
 OPTIMIZER = "opt_state|optimizer"
 
 
@@ -12,7 +14,7 @@ def by_step[Place](places: Mapping[str, Place]) -> dict[int, Place]:
     names: dict[int, str] = {}
     prefixes: dict[str, str] = {}
     for name in places:
-        named: Any = re.search(r"()step[=_-]?(\d+)", name) or re.fullmatch(r"(.*?)(\d+)\D*", name)
+        named: Any = re.search(f"(){STEP}", name) or re.fullmatch(r"(.*?)(\d+)\D*", name)
         if (step := int(named[2])) in names:
             raise ValueError(f"{names[step]} and {name} are both step {step}.")
         names[step] = prefixes[named[1]] = name

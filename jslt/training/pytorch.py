@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jslt.core import tensors
 from jslt.core.models import Untrained
 from jslt.core.trees import PyTree
-from jslt.interop.pytorch import require
+from jslt.interop.pytorch import STEP, require
 from jslt.training.layouts import OPTIMIZER, by_step, locate
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
@@ -47,7 +47,7 @@ def find_revisions(model: str, names: Sequence[str]) -> dict[int, Any]:
     from jslt.interop import hub
 
     found = {revision.name: revision for revision in hub.revisions(model, names)}
-    numbered = all(re.search(r"(step[=_-]?|[_-])\d+", name) for name in found)
+    numbered = all(re.search(rf"{STEP}|[_-]\d+", name) for name in found)
     return by_step(found) if numbered else dict(enumerate(found.values()))
 
 

@@ -42,7 +42,7 @@ class Records:
 @pytest.fixture
 def streamed(monkeypatch):
     monkeypatch.setattr(sources, "RESIDENT_BYTES", 0)
-    monkeypatch.setattr(sources, "CHUNK_ROWS", 100)
+    monkeypatch.setattr("jslt.core.streams.CHUNK_ROWS", 100)
 
 
 def memory_mapped(folder):

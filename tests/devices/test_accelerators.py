@@ -146,7 +146,7 @@ def test_chains_and_batches_grow_with_the_device(accelerator, monkeypatch):
     def planned(capacity):
         monkeypatch.setattr("jslt.core.memory.device_capacity", lambda: capacity)
         request = Request(KEY, None, 1.0, None, 0.1, None, None, None, None, False)
-        with request.run(squared_error, *problem, quiet) as run:
+        with request.locate(squared_error, *problem, quiet).run() as run:
             return run.mapper.chains, run.target.batch_size
 
     small, large = planned(2**29), planned(2**36)
