@@ -42,7 +42,8 @@ def known_answer(name, problem):
 
 
 class Contest:
-    def __init__(self, name):
+    def __init__(self, name, seed):
+        self.seed = KEYS * seed  # the first of its keys
         self.problem = p = PROBLEMS[name]()
         self.answer, self.error, self.least_loss = known_answer(name, p)
         hessian = jslt.hessian(p.loss_fn, p.weights, p.data)
@@ -55,7 +56,7 @@ class Contest:
 
     def by_jslt(self, seed=0, **settings):
         p = self.problem
-        question = {"key": jax.random.key(seed), "localization": p.localization}
+        question = {"key": jax.random.key(self.seed + seed), "localization": p.localization}
         return jslt.estimate_llc(p.loss_fn, p.weights, p.data, **question, **settings)
 
     def precision(self):
@@ -69,7 +70,7 @@ class Contest:
         )
 
     def by_blackjax(self, method, step_size, seed=0):
-        return BlackjaxRun(self.problem, method, step_size, seed, CHAINS)
+        return BlackjaxRun(self.problem, method, step_size, self.seed + seed, CHAINS)
 
     def passes(self, runs, steps):
         """By the rms error of all keys, and of three at twice the length."""
@@ -114,8 +115,8 @@ class Contest:
         return spent + seconds, f"its last run made, {self.miss(loss):+.1%}"
 
 
-def compare(name, devinterp, search_seconds):
-    contest = Contest(name)
+def compare(name, devinterp, search_seconds, seed):
+    contest = Contest(name, seed)
     p, found = contest.problem, {"sgld": contest.search("sgld", search_seconds)}
     found["rmsprop_sgld"] = contest.search("rmsprop_sgld", search_seconds, found["sgld"][1])
     print(f"{name}: {contest.answer:.4g} ± {contest.error:.2g}; step sizes and steps: {found}")
@@ -148,9 +149,12 @@ def main():
     options.add_argument("python")
     options.add_argument("problems", nargs="*", metavar="PROBLEM", help=", ".join(PROBLEMS))
     options.add_argument("--search", type=float, default=120, help="seconds for each method")
+    options.add_argument("--seed", type=int, default=0, help="another gives other keys")
     args = options.parse_args()
     devinterp = Devinterp(args.python)
-    ratios = [compare(name, devinterp, args.search) for name in args.problems or PROBLEMS]
+    ratios = [
+        compare(name, devinterp, args.search, args.seed) for name in args.problems or PROBLEMS
+    ]
     means = np.exp(np.log(ratios).mean(axis=0))
     print("Geometric means: devinterp {:.1f}, blackjax {:.1f}".format(*means))
 

@@ -19,7 +19,7 @@ from jslt.evidence.annealing.preparation import prepare
 from jslt.evidence.annealing.stages import Tempered, in_order_for
 from jslt.io.checkpoints import Checkpoint, Offer, Snapshot
 from jslt.io.fingerprints import fingerprint, of_problem
-from jslt.runtime.devices import threads_for
+from jslt.runtime.devices import on_cpu, threads_for
 from jslt.runtime.driver import Report, drive_parts, reporter, side_by_side
 from jslt.samplers.smc import BLOCK
 from jslt.stats.results import problems_of
@@ -90,9 +90,9 @@ class Question:
             in_order_for(model, ordered),
             checks.positive("precision", self.precision),
         )
-        annealer = Annealer(
-            model, ordered, read, self.key, self.precision, particles, pilot, most, means
-        )
+        effort = self.precision, particles, pilot, most
+        adjustable = self.particles is None and on_cpu()
+        annealer = Annealer(model, ordered, read, self.key, *effort, means, adjustable)
 
         def run(saved: Snapshot | None, offer: Offer) -> Found:
             with reporter(not self.report and self.progress) as report:

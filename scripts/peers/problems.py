@@ -122,7 +122,8 @@ def digits():
     _, params, data = digits_example.problem()
     layers = (layer for _, layer in sorted(params["params"].items()))
     weights = [layer[part] for layer in layers for part in ("kernel", "bias")]
-    return Problem("classifier", weights, data, 100.0, by_hmc)
+    solve = functools.partial(by_hmc, trajectories=20_000)
+    return Problem("classifier", weights, data, 100.0, solve)
 
 
 def transformer():

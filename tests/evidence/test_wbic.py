@@ -43,6 +43,18 @@ def test_a_prior_that_pulls_against_the_data_costs_no_more_particles():
     assert_right(estimate, model.wbic())
 
 
+@pytest.mark.slow
+def test_a_costly_pass_is_smaller_only_with_one_basin_and_no_particles_given(monkeypatch):
+    monkeypatch.setattr(passes, "COSTLY", 0)
+    model = Conjugate.of()
+    for given, used in [(None, 32), (128, 128)]:
+        estimate = jslt.estimate_wbic(*model.problem, key=KEY, particles=given)
+        assert_right(estimate, model.wbic())
+        assert estimate.settings.particles == used
+    two_wells = lambda w: (w**2 - 1) ** 2, jslt.normal_prior(0.0), None
+    assert jslt.wbic_curve(*two_wells, key=KEY, sizes=[1000]).settings.particles >= 128
+
+
 def test_a_singular_potential_matches_quadrature():
     (estimate,) = jslt.wbic_curve(crossing, PLANE, None, key=KEY, sizes=[5000]).estimates
     nbeta = 5000 * estimate.beta

@@ -33,6 +33,7 @@ MOST_GROWTH = 16.0  # of the work from one pass to the next
 FIRST_GROWTH = 4.0  # likewise. From so few moves, errors fall much faster than the work's root
 DEFAULT_WORK = 2**40  # gradients × numbers in one, which is some minutes of two cores
 MOST_NUMBERS = 2**22  # in a replicate's positions and records
+COSTLY = 2**33  # numbers in the pilot's gradients, from which a smaller pass repays its compilation
 
 
 class Reading(NamedTuple):
@@ -120,6 +121,7 @@ class Annealer:
     pilot_particles: int
     most_gradients: int
     means: bool = False  # whether the goals are posterior means, which the pilot can read too
+    adjustable: bool = False  # whether the first pass may take fewer particles
 
     def run(self, report: Report, saved: dict[str, Any] | None, offer: Offer) -> Outcome:
         self.state = state = saved["progress"] if saved else Progress(Budget(0))
@@ -198,10 +200,18 @@ class Annealer:
         state, first = self.state, not self.state.passes
         if state.passes and state.frames is None:
             first = yield from self._carve()
-        plan = (1.0, self.particles, MARGIN) if first else self._more_effort()
+        plan = (1.0, self._first_size(), MARGIN) if first else self._more_effort()
         state.current = plan and Pass(*plan, first, -state.budget.gradients)
         state.keys += len(state.schedules)
         return plan is not None
+
+    def _first_size(self) -> int:
+        """As few in all as the pilot's, where those were ample and there is only one basin."""
+        state = self.state
+        costly = state.budget.row_gradients * self.model.activations >= COSTLY
+        errors = [reading.goal.stderr for reading in state.piloted] or [math.inf]
+        ample = len(state.basins) == 1 and all(x <= self.precision / 2 for x in errors)
+        return self.particles // 4 if self.adjustable and costly and ample else self.particles
 
     def _carve(self) -> Generator[Step[bool], None, bool]:
         """Basins that the first pass neglected get particles of their own."""
