@@ -25,7 +25,7 @@ def milliseconds(loss, layers, data, steps):
     settings = {
         "key": jax.random.key(0),
         "localization": 1e4,
-        "precision": 1e-4,
+        "precision": 0.003,  # a much finer one would turn to float64
         "max_steps": steps,
     }
     jslt.estimate_llc(loss, layers, data, **settings)
@@ -40,7 +40,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder) / "x.npy", x)
         print("| weights | a gradient in memory, ms | memory-mapped / that | bfloat16 / that |")
-        for widths, steps in [((8,), 5000), ((128,), 5000), ((1024, 1024), 1000)]:
+        for widths, steps in [((8,), 2500), ((128,), 1500), ((1024, 1024), 300)]:
             shapes = zip((INPUTS, *widths), (*widths, CLASSES), strict=True)
             layers = [rng.normal(size=shape) / shape[0] ** 0.5 for shape in shapes]
             usual = milliseconds(loss_fn, layers, (x, y), steps)

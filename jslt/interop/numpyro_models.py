@@ -71,6 +71,8 @@ class _Model:
         jax.eval_shape(self._inspect, 0.0)
         if self._is_separable():
             self.observations = dataclasses.replace(self.observations, separable=True)
+        # JAX may keep its float32 copies of those that were traced, and reuse them in float64.
+        self.arguments = jax.tree.map(_own_copy, arguments)
 
     def losses(self, params: PyTree, batch: Observations) -> jax.Array:
         if not (isinstance(batch, Observations) and batch.are_like(self.observations)):

@@ -184,9 +184,14 @@ def test_many_rows_are_batched_only_where_no_term_changes(changes, separable):
 
 
 @pytest.mark.slow
-def test_the_evidence_of_many_rows_in_batches():
+@pytest.mark.parametrize("offset", [0, 1e7], ids=["float32", "float64"])
+def test_the_evidence_of_many_rows_in_batches(offset):
+    def model(y):
+        mean = numpyro.sample("mean", dist.Normal())
+        numpyro.sample("y", dist.Normal(mean + offset), obs=y)
+
     y = np.random.default_rng(1).normal(0.5, 1, 10_000)
-    problem = jslt.from_numpyro(normal_mean, y)
+    problem = jslt.from_numpyro(model, y + offset)
     assert problem[2].separable
     curve = jslt.free_energy_curve(*problem, key=KEY, sizes=[12, len(y)])
     squares = y @ y - y.sum() ** 2 / (1 + len(y))

@@ -210,7 +210,7 @@ class Annealer:
         state = self.state
         costly = state.budget.row_gradients * self.model.activations >= COSTLY
         errors = [reading.goal.stderr for reading in state.piloted] or [math.inf]
-        ample = len(state.basins) == 1 and all(x <= self.precision / 2 for x in errors)
+        ample = len(state.basins) == 1 and all(x <= self.precision for x in errors)
         return self.particles // 4 if self.adjustable and costly and ample else self.particles
 
     def _carve(self) -> Generator[Step[bool], None, bool]:
