@@ -43,7 +43,7 @@ def noisy_tanh(rng):
 
 def linear(rng):
     p = deep_linear([28, 22, 32, 24, 26], 9, deepest=False)
-    call = partial(jslt.effective_dimension, p.loss_fn, p.weights, p.data, z=[1, 1e-2])
+    call = partial(jslt.effective_dimension, p.loss_fn, p.weights, p.data, z=[150, 0.15])
     return call, len(p.data[0])
 
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 ADDRESS = re.compile(r"0x[0-9a-f]+")
 CONTROL_FLOW = {"jit", "scan", "while", "cond", "remat2"}  # whose parts may change their types
 TINY_PRODUCT = 256  # multiplications
+LARGE_PRODUCT = 2**14  # entries of its result. The fault was seen from 90,000
 FIXED_TYPES = ("custom_", "bitcast", "ffi_call", "nextafter", "pallas_call", "shard_map")
 
 
@@ -143,19 +144,48 @@ def with_summed_products(jaxpr: Jaxpr) -> Jaxpr:
 
     Under `vmap` on a CPU, a library is otherwise called for every one, which takes most of a µs.
     """
+    return _replaced(
+        jaxpr,
+        _is_tiny_product,
+        lambda e, inputs: [_summed_product(*inputs, *e.params["dimension_numbers"][0])],
+    )
 
+
+def with_stored_products(jaxpr: Jaxpr) -> Jaxpr:
+    """The same program, in which XLA cannot fuse a large product Aᵀ B with what follows it.
+
+    On a CPU, jaxlib 0.12.2 gets its sum wrong if A is itself a product, as in `multi_dot`.
+    """
+    turned = {id(e.outvars[0]) for e in equations(jaxpr) if e.primitive.name == "transpose"}
+
+    def is_at_risk(equation: JaxprEqn) -> bool:
+        if equation.primitive.name != "dot_general":
+            return False
+        left, result = (cast(Any, x[0].aval) for x in (equation.invars, equation.outvars))
+        (summed, _), (batched, _) = equation.params["dimension_numbers"]
+        transposed = left.ndim - 1 not in summed or id(equation.invars[0]) in turned
+        return transposed and not batched and result.size >= LARGE_PRODUCT
+
+    return _replaced(jaxpr, is_at_risk, lambda *call: jax.lax.optimization_barrier(bind(*call)))
+
+
+def _replaced(
+    jaxpr: Jaxpr,
+    chosen: Callable[[JaxprEqn], bool],
+    instead: Callable[[JaxprEqn, list[Any]], list[Any]],
+) -> Jaxpr:
     def apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-        if _is_tiny_product(equation):
-            return [_summed_product(*inputs, *equation.params["dimension_numbers"][0])]
+        if chosen(equation):
+            return instead(equation, inputs)
         if equation.primitive.name in CONTROL_FLOW:
-            equation = equation.replace(params=_map_programs(with_summed_products, equation.params))
+            within = partial(_replaced, chosen=chosen, instead=instead)
+            equation = equation.replace(params=_map_programs(within, equation.params))
         return bind(equation, inputs)
 
     def run(*inputs: Any) -> list[Any]:
         return evaluate(jaxpr, dict(zip(jaxpr.invars, inputs, strict=True)), apply)
 
-    tiny = any(map(_is_tiny_product, equations(jaxpr)))
-    return jax.make_jaxpr(run)(*jaxpr.in_avals) if tiny else jaxpr
+    return jax.make_jaxpr(run)(*jaxpr.in_avals) if any(map(chosen, equations(jaxpr))) else jaxpr
 
 
 def _is_tiny_product(equation: JaxprEqn) -> bool:

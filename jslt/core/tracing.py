@@ -22,7 +22,11 @@ _MEASURING = contextvars.ContextVar("measuring", default=False)
 
 def at_full_precision(function: Callable[..., Any], *arguments: PyTree) -> PyTree:
     """Accelerators round float32 matrix products to 8 or 11 bits, and nβ would magnify that."""
-    return rewritten(jaxprs.with_full_precision, function, *arguments)
+
+    def exact(jaxpr: Jaxpr) -> Jaxpr:
+        return jaxprs.with_stored_products(jaxprs.with_full_precision(jaxpr))
+
+    return rewritten(exact, function, *arguments)
 
 
 def rewritten(

@@ -128,3 +128,20 @@ def test_accumulated_gradients_are_exact_over_a_pass_and_know_their_noise():
     )
     assert np.all(np.abs(totals.mean(0) - exact) < 4 * totals.std(0) / len(keys) ** 0.5)
     assert readings.variance.mean() == pytest.approx(squared_error(W, DATA).var() / 24, rel=0.02)
+
+
+@pytest.mark.parametrize("spelling", ["multi_dot", "transposed"])
+def test_the_sum_of_a_large_chain_of_products_is_right(spelling):
+    """jaxlib 0.12.2 fuses these into a kernel that loses most of the sum."""
+
+    def loss(w, xp=jnp):
+        a, b, c = w
+        product = xp.linalg.multi_dot(w) if spelling == "multi_dot" else xp.tanh(a @ b).T @ c
+        return ((product - 0.01) ** 2).sum()
+
+    weights = list(np.random.default_rng(0).normal(0, 0.05, (3, 400, 400)).astype("float32"))
+    posterior = jslt.local_posterior(loss, weights, nbeta=1.0, localization=1.0)
+    assert jax.jit(posterior)(weights) == pytest.approx(-loss(weights, np), rel=1e-4)
+    product = jslt.hessian(loss, weights) @ weights
+    exact = jax.jvp(jax.grad(loss), (weights,), (weights,))[1]
+    np.testing.assert_allclose(product, exact, atol=1e-4 * np.abs(exact).max())
