@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jslt.core import batches, distributions, jaxprs, tables, tracing
+from jslt.core import batches, distributions, jaxprs, tables, tracing, trees
 from jslt.core.batches import Observations
 from jslt.core.losses import LossFn
 from jslt.core.priors import Prior, Reparameterized
@@ -20,6 +20,7 @@ from jslt.core.trees import PyTree
 # They mark the names of sites that carry a latent site's unconstrained numbers out of a scan.
 NUMBERS, DENSITY = "<numbers>", "<density>"
 FEW_ROWS = 1024  # below which batches gain nothing
+MOST_PARAMETERS = 128  # each batch goes over them all, which with many groups outweighs its rows
 
 type Trace = dict[str, dict[str, Any]]
 
@@ -118,6 +119,8 @@ class _Model:
             return False
         rng, rows = np.random.default_rng(0), jnp.arange(count)
         like = jax.eval_shape(self.free_sample, jax.random.key(0))
+        if trees.size(like) > MOST_PARAMETERS:
+            return False
 
         @jax.jit
         def both_ways(numbers: PyTree) -> tuple[jax.Array, jax.Array]:
