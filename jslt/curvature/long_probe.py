@@ -30,6 +30,7 @@ class LongProbe:
     ) -> None:
         self.products, self.function, self.others = products, function, others
         self.space = Krylov(products, 1, capacity(products), rng)
+        self.short: Lanczos | None = None  # the same probe, run as the others are
 
     def grow(self, precision: float, allowed: Callable[[Rule, Any], Any]) -> bool:
         """By some steps. Returns whether it needs more, and has room for them."""
@@ -39,14 +40,13 @@ class LongProbe:
         diagonal, beside = (np.diag(space.matrix, k)[: space.size, None] for k in (0, -1))
         quadrature = Quadrature(diagonal, beside, d)
         rules, middle, self.gap = bracket(self.function, quadrature, self.others)
-        self.rule, ritz = arrays.at(rules, 0), space.ritz()
+        rule, ritz = arrays.at(rules, 0), space.ritz()
         self.deflation = Sketch(ritz, space).deflation(self.function, precision / 8)
         settled = np.isin(ritz.values, self.deflation.values)
         terms, weights = self.function(ritz.values[settled]), d * ritz.coefficients[settled, 0] ** 2
         self.rest = middle[0] - terms @ weights  # its sum on the deflated matrix
-        self.short: Lanczos | None = None
         total = self.rest + terms.sum(axis=1)
-        self.resolved = bool((self.gap <= allowed(self.rule, total) / 3).all())
+        self.resolved = bool((self.gap <= allowed(rule, total) / 3).all())
         return space.room > 0 and not self.resolved
 
     def correction(self, quadrature: Quadrature) -> tuple[np.ndarray, np.ndarray]:
